@@ -1,0 +1,118 @@
+//! Subscribers whose code runs on the pushing thread.
+//!
+//! After its append, a pusher tries each subscription's [gate](gate). If it gets in, it delivers
+//! whatever that subscription lacks: its own messages, and at most [`HELPING_LIMIT`] of others'.
+//! What is left then goes to the courier, a thread of the engine's.
+
+mod gate;
+mod stream;
+mod waiter;
+
+pub(crate) use stream::Callback;
+pub(crate) use waiter::Waiters;
+
+use super::channel::Channel;
+use super::shared::Shared;
+use super::sync::{AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
+use super::{Engine, Message};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
+
+/// The most messages of other pushes that one push delivers to one subscription.
+const HELPING_LIMIT: usize = if MODEL_CHECKING { 1 } else { 256 };
+
+/// A callback subscription or a waiter. Dropping it unsubscribes.
+///
+/// When the drop returns, the callback is not running, will not run again, and has been dropped.
+/// The exception is a drop from inside a callback that would otherwise wait for itself: then the
+/// call in progress goes on, no other starts, and the callback is dropped when that call returns.
+#[must_use = "dropping a subscription ends it"]
+pub struct Subscription {
+    subscriber: Arc<dyn Subscriber>,
+    engine: Engine,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        self.subscriber.end(self.engine.shared());
+    }
+}
+
+trait Subscriber: Send + Sync {
+    /// Delivers what is due. Returns false if some of it is left.
+    fn catch_up(&self, shared: &Shared) -> bool;
+
+    fn end(&self, shared: &Shared);
+
+    /// Set while the subscriber is on the courier's list.
+    fn handed_over(&self) -> &AtomicBool;
+}
+
+/// What a pusher has just appended.
+pub(crate) struct Fresh<'a> {
+    pub(crate) count: usize,
+    /// The last message, and how many precede it in its channel.
+    pub(crate) message: Message<'a>,
+    pub(crate) sequence: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Courier {
+    list: Stack<Arc<dyn Subscriber>>,
+    pub(crate) thread: OnceLock<Thread>,
+}
+
+impl Shared {
+    pub(crate) fn run_callbacks(&self, channel: &Channel, fresh: &Fresh<'_>) {
+        let limit = fresh.count + HELPING_LIMIT;
+        let deliver = |callback: &Arc<Callback>, fresh| {
+            if !callback.deliver(self, fresh, limit) {
+                self.hand_over(Arc::clone(callback) as _);
+            }
+        };
+        channel.callbacks.visit_flagged(&mut |callback| {
+            deliver(callback, Some(fresh));
+            true
+        });
+        if channel.matches.has_callbacks() {
+            for pattern in channel.matches.load().iter().flat_map(|matched| &matched.patterns) {
+                if let Some(callback) = pattern.callback.as_ref().and_then(std::sync::Weak::upgrade) {
+                    deliver(&callback, None);
+                }
+            }
+        }
+        if channel.waiters.any() {
+            self.fire_waiters(channel);
+        }
+    }
+
+    fn hand_over(&self, subscriber: Arc<dyn Subscriber>) {
+        if !subscriber.handed_over().swap(true, SeqCst) {
+            self.courier.list.push(subscriber);
+        }
+        // Even if it was on the list: whoever put it there may have stalled before this.
+        self.courier.thread.get().inspect(|thread| thread.unpark());
+    }
+
+    /// Gives each subscriber on the courier's list one turn. Returns whether there were any.
+    pub(crate) fn run_handed_over(&self) -> bool {
+        let subscribers = self.courier.list.take();
+        let any = !subscribers.is_empty();
+        for subscriber in subscribers {
+            subscriber.handed_over().swap(false, SeqCst);
+            if !subscriber.catch_up(self) {
+                self.hand_over(subscriber);
+            }
+        }
+        any
+    }
+
+    /// Runs a subscriber's code. Its panic is not the pusher's.
+    #[inline]
+    fn shielded(&self, call: impl FnOnce()) {
+        if catch_unwind(AssertUnwindSafe(call)).is_err() {
+            self.counters.callback_panics.fetch_add(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! A callback that gets every event of one channel or one pattern.
+
+use super::gate::{Gate, Turn};
+use super::{Fresh, HELPING_LIMIT, Subscriber, Subscription};
+use crate::engine::log::{Cursor, Next};
+use crate::engine::roster::Seat;
+use crate::engine::shared::Shared;
+use crate::engine::sync::{AtomicBool, AtomicU64, Release};
+use crate::engine::{ChannelHandle, Engine, Event, NOW, Name, Origin, Reader, Result, Timestamp, Token, Topic};
+use std::sync::Arc;
+
+type Handler = Box<dyn FnMut(Event<'_>) + Send>;
+
+pub(crate) struct Callback {
+    gate: Gate<(Source, Handler)>,
+    /// Messages of its channel that it has had. Age does not take the others from it.
+    pub(crate) position: AtomicU64,
+    handed_over: AtomicBool,
+}
+
+enum Source {
+    Channel(Followed),
+    Pattern(Box<Reader>),
+}
+
+struct Followed {
+    handle: ChannelHandle,
+    cursor: Cursor,
+    seat: Option<Seat>,
+}
+
+impl Drop for Followed {
+    fn drop(&mut self) {
+        self.seat.inspect(|&seat| self.handle.channel.callbacks.leave(seat));
+    }
+}
+
+impl Callback {
+    pub(crate) fn subscribe(
+        engine: &Engine,
+        topic: Topic<'_>,
+        since: Timestamp,
+        handler: Handler,
+    ) -> Result<Subscription> {
+        let shared = engine.shared();
+        shared.config.check_topic(topic)?;
+        let (source, position) = match topic {
+            Topic::Channel(name) => Self::follow(engine, name, since)?,
+            Topic::Pattern(_) => (Source::Pattern(Box::new(engine.reader())), 0),
+        };
+        let callback = Arc::new(Self {
+            gate: Gate::new((source, handler)),
+            position: AtomicU64::new(position),
+            handed_over: AtomicBool::new(false),
+        });
+        let join = |(source, _): &mut (Source, Handler)| match source {
+            Source::Channel(followed) => {
+                let callbacks = &followed.handle.channel.callbacks;
+                callbacks.flag(*followed.seat.insert(callbacks.join(&callback)));
+                followed.handle.set_weight(1);
+            }
+            Source::Pattern(reader) => {
+                reader.add_pattern(topic.bytes(), since, Some(Arc::downgrade(&callback)));
+            }
+        };
+        // The replay belongs to this call. A flood that outruns the callback does not.
+        let free_until = shared.timeline.latest();
+        let mut delivery = Delivery { callback: &callback, shared, left: HELPING_LIMIT, free_until };
+        if callback.gate.run_first(join, |subscriber| delivery.turn(subscriber, None)) == Turn::Unfinished {
+            shared.hand_over(Arc::clone(&callback) as _);
+        }
+        Ok(Subscription { subscriber: callback, engine: engine.clone() })
+    }
+
+    fn follow(engine: &Engine, name: Name<'_>, since: Timestamp) -> Result<(Source, u64)> {
+        let handle = engine.channel(name)?;
+        let cursor = engine.shared().start(&handle.channel, since);
+        let position = cursor.sequence();
+        Ok((Source::Channel(Followed { handle, cursor, seat: None }), position))
+    }
+
+    /// Delivers at most `limit` events. Returns false if more are left.
+    #[inline]
+    pub(super) fn deliver(&self, shared: &Shared, mut fresh: Option<&Fresh<'_>>, limit: usize) -> bool {
+        let mut delivery = Delivery { callback: self, shared, left: limit, free_until: 0 };
+        self.gate.run(|subscriber| delivery.turn(subscriber, fresh.take())) != Turn::Unfinished
+    }
+}
+
+/// One thread's stay inside a callback's gate.
+struct Delivery<'a> {
+    callback: &'a Callback,
+    shared: &'a Shared,
+    left: usize,
+    /// Messages up to this time are not counted against `left`.
+    free_until: Timestamp,
+}
+
+impl Delivery<'_> {
+    #[inline]
+    fn turn(&mut self, (source, handler): &mut (Source, Handler), fresh: Option<&Fresh<'_>>) -> Turn {
+        match source {
+            Source::Channel(followed) => self.channel(followed, handler, fresh),
+            Source::Pattern(reader) => self.pattern(reader, handler),
+        }
+    }
+
+    /// Returns false, having done nothing, if the subscription has ended.
+    #[inline]
+    fn call(&mut self, handler: &mut Handler, event: Event<'_>) -> bool {
+        if self.callback.gate.is_closed() {
+            return false;
+        }
+        if matches!(event, Event::Message(_, message) if message.timestamp > self.free_until) {
+            self.left -= 1;
+        }
+        self.shared.shielded(|| handler(event));
+        true
+    }
+
+    #[inline]
+    fn channel(&mut self, followed: &mut Followed, handler: &mut Handler, fresh: Option<&Fresh<'_>>) -> Turn {
+        let Followed { handle, cursor, .. } = followed;
+        let origin = Origin { channel: &handle.channel.name, pattern: None, token: Token::default() };
+        let turn = match fresh {
+            // The usual case needs no look at the log. Any later message has a pusher of its own,
+            // who has yet to try the gate: had it been inside, it would have delivered this one.
+            Some(fresh) if cursor.skip(fresh.sequence, fresh.message.timestamp) => {
+                self.call(handler, Event::Message(origin, fresh.message));
+                Turn::Done
+            }
+            _ => self.channel_from_log(handle, cursor, handler, origin),
+        };
+        self.callback.position.store(cursor.sequence(), Release);
+        turn
+    }
+
+    fn channel_from_log(
+        &mut self,
+        handle: &ChannelHandle,
+        cursor: &mut Cursor,
+        handler: &mut Handler,
+        origin: Origin<'_>,
+    ) -> Turn {
+        let index = self.shared.history.of(&handle.channel);
+        let turn = loop {
+            let open = match cursor.peek(&index) {
+                Next::End | Next::Closed => break Turn::Done,
+                _ if self.left == 0 => break Turn::Unfinished,
+                Next::Gap => cursor.take_gap().is_some_and(|gap| {
+                    self.shared.count_gap(true);
+                    self.call(handler, Event::Gap(origin, gap))
+                }),
+                Next::Message(_) => {
+                    let run = cursor.take(self.left, NOW);
+                    cursor.messages(&run).all(|message| self.call(handler, Event::Message(origin, message)))
+                }
+            };
+            if !open {
+                break Turn::Close;
+            }
+            cursor.release_passed();
+        };
+        cursor.release_all();
+        turn
+    }
+
+    fn pattern(&mut self, reader: &mut Reader, handler: &mut Handler) -> Turn {
+        while self.left > 0 {
+            let batch = reader.try_recv(self.left);
+            if batch.is_empty() {
+                return Turn::Done;
+            }
+            if !batch.iter().all(|event| self.call(handler, event)) {
+                return Turn::Close;
+            }
+        }
+        Turn::Unfinished
+    }
+}
+
+impl Subscriber for Callback {
+    fn catch_up(&self, shared: &Shared) -> bool {
+        self.deliver(shared, None, HELPING_LIMIT)
+    }
+
+    fn end(&self, _: &Shared) {
+        self.gate.close();
+    }
+
+    fn handed_over(&self) -> &AtomicBool {
+        &self.handed_over
+    }
+}

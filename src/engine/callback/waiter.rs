@@ -1,0 +1,161 @@
+//! A callback that runs once, with whatever follows its cursor.
+//!
+//! Waiters come and go with every message, so they sit on a stack and not in the roster. A waiter
+//! goes on the stack and then looks at the log; a pusher appends and then takes the whole stack.
+
+use super::gate::{Gate, Turn};
+use super::{Subscriber, Subscription};
+use crate::engine::channel::Channel;
+use crate::engine::log::{Cursor, Next};
+use crate::engine::shared::Shared;
+use crate::engine::sync::{AtomicBool, AtomicUsize, Relaxed, Stack, write_then_read};
+use crate::engine::{ChannelHandle, Engine, Name, Polled, Result, Timestamp};
+use std::sync::Arc;
+
+type Handler = Box<dyn FnOnce(&Polled) + Send>;
+
+#[derive(Default)]
+pub(crate) struct Waiters {
+    stack: Stack<Arc<Waiter>>,
+    /// About how many on the stack have given up.
+    gave_up: AtomicUsize,
+}
+
+impl Waiters {
+    #[inline]
+    pub(crate) fn any(&self) -> bool {
+        !self.stack.is_empty()
+    }
+}
+
+struct Waiter {
+    gate: Gate<Pending>,
+    /// Messages of the channel that it has seen.
+    sequence: u64,
+    handed_over: AtomicBool,
+}
+
+struct Pending {
+    handle: ChannelHandle,
+    cursor: Cursor,
+    limit: usize,
+    handler: Option<Handler>,
+}
+
+/// The last read, which the next waiter shares if it has the same position and limit.
+type LastRead = Option<((u64, usize), Polled)>;
+
+impl Waiter {
+    /// Fires if there is news.
+    fn try_fire(&self, shared: &Shared, last: &mut LastRead) -> Turn {
+        self.gate.run(|pending| {
+            let key = (self.sequence, pending.limit);
+            let channel = &pending.handle.channel;
+            let polled = match last {
+                Some((read, polled)) if *read == key && !pending.cursor.has_gap() => polled,
+                _ => {
+                    let polled = shared.read(channel, pending.cursor.clone(), pending.limit);
+                    if !polled.has_news() {
+                        return Turn::Done;
+                    }
+                    // A gap that the waiter brought with it is not another's.
+                    let key = if pending.cursor.has_gap() { (0, 0) } else { key };
+                    &mut last.insert((key, polled)).1
+                }
+            };
+            shared.count_gap(polled.gap.is_some());
+            pending.handle.set_weight(0);
+            if let Some(handler) = pending.handler.take() {
+                shared.shielded(|| handler(polled));
+            }
+            Turn::Close
+        })
+    }
+}
+
+impl Subscriber for Waiter {
+    fn catch_up(&self, shared: &Shared) -> bool {
+        self.try_fire(shared, &mut None) != Turn::Unfinished
+    }
+
+    fn end(&self, _: &Shared) {
+        self.gate.close();
+    }
+
+    fn handed_over(&self) -> &AtomicBool {
+        &self.handed_over
+    }
+}
+
+impl Drop for Pending {
+    /// Keeps the waiters that gave up from piling up on a quiet channel.
+    fn drop(&mut self) {
+        let channel = &self.handle.channel;
+        let gave_up = self.handler.is_some();
+        if gave_up && channel.waiters.gave_up.fetch_add(1, Relaxed) > channel.holders.load(Relaxed) + 16 {
+            channel.waiters.gave_up.store(0, Relaxed);
+            let shared = self.handle.engine.shared();
+            shared.put_back(channel, channel.waiters.stack.take());
+        }
+    }
+}
+
+impl Shared {
+    pub(crate) fn wait(
+        &self,
+        engine: &Engine,
+        name: Name<'_>,
+        since: Timestamp,
+        limit: usize,
+        handler: Handler,
+    ) -> Result<Subscription> {
+        let mut handle = engine.channel(name)?;
+        let channel = Arc::clone(&handle.channel);
+        let mut cursor = self.start(&channel, since);
+        let must_wait = cursor.peek(&self.history.of(&channel)) == Next::End;
+        cursor.release_all();
+        handle.set_weight(1);
+        let waiter = Arc::new(Waiter {
+            sequence: cursor.sequence(),
+            gate: Gate::new(Pending { handle, cursor, limit: limit.max(1), handler: Some(handler) }),
+            handed_over: AtomicBool::new(false),
+        });
+        let subscription = Subscription { subscriber: Arc::clone(&waiter) as _, engine: engine.clone() };
+        if must_wait {
+            channel.waiters.stack.push(Arc::clone(&waiter));
+            write_then_read();
+        }
+        let due = !must_wait || channel.log.tail().1.sequence > waiter.sequence;
+        if due && !waiter.catch_up(self) {
+            self.hand_over(waiter);
+        }
+        Ok(subscription)
+    }
+
+    pub(super) fn fire_waiters(&self, channel: &Channel) {
+        channel.waiters.gave_up.store(0, Relaxed);
+        let waiters = channel.waiters.stack.take();
+        let end = channel.log.tail().1.sequence;
+        // Those that came after the push go back before any user code can hold them up.
+        let (due, early): (Vec<_>, _) = waiters.into_iter().partition(|waiter| waiter.sequence < end);
+        self.put_back(channel, early);
+        let mut last = None;
+        for waiter in due {
+            if waiter.try_fire(self, &mut last) == Turn::Unfinished {
+                self.hand_over(waiter);
+            }
+        }
+    }
+
+    /// Returns waiters to the stack. A push may have found it empty meanwhile.
+    fn put_back(&self, channel: &Channel, mut waiters: Vec<Arc<Waiter>>) {
+        waiters.retain(|waiter| !waiter.gate.is_closed());
+        if waiters.is_empty() {
+            return;
+        }
+        waiters.iter().for_each(|waiter| channel.waiters.stack.push(Arc::clone(waiter)));
+        write_then_read();
+        let end = channel.log.tail().1.sequence;
+        waiters.into_iter().filter(|waiter| waiter.sequence < end).for_each(|waiter| self.hand_over(waiter));
+    }
+}

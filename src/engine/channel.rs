@@ -1,0 +1,99 @@
+//! Everything that belongs to one channel.
+
+use super::callback::{Callback, Waiters};
+use super::history::Weight;
+use super::log::{End, Log};
+use super::patterns::Matches;
+use super::reader::Watcher;
+use super::roster::Roster;
+use super::sync::{Acquire, AtomicU64, AtomicUsize, SeqCst};
+use super::{Name, Namespace, Timestamp};
+
+/// One life of a name. After it retires, a push to the name makes another, with a new `id`.
+pub(crate) struct Channel {
+    pub(crate) id: u64,
+    pub(crate) namespace: Namespace,
+    pub(crate) name: Box<[u8]>,
+    pub(crate) log: Log,
+    /// Earlier than all of its messages.
+    pub(crate) born: Timestamp,
+    /// Earlier lives of the name may have had messages up to this time. 0 until first needed.
+    origin: AtomicU64,
+    /// Handles and named subscriptions, which keep it from retiring.
+    pub(crate) holders: AtomicUsize,
+    /// The summed weight of the named subscriptions.
+    pub(crate) subscribers: AtomicUsize,
+    pub(crate) readers: Roster<Watcher>,
+    pub(crate) callbacks: Roster<Callback>,
+    pub(crate) waiters: Waiters,
+    pub(crate) matches: Matches,
+    pub(crate) weight: Weight,
+}
+
+impl Channel {
+    pub(crate) fn new(id: u64, name: Name<'_>, log: Log, born: Timestamp) -> Self {
+        Self {
+            id,
+            namespace: name.namespace,
+            name: name.bytes.into(),
+            log,
+            born,
+            origin: AtomicU64::new(0),
+            holders: AtomicUsize::new(0),
+            subscribers: AtomicUsize::new(0),
+            readers: Roster::default(),
+            callbacks: Roster::default(),
+            waiters: Waiters::default(),
+            matches: Matches::default(),
+            weight: Weight::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn name(&self) -> Name<'_> {
+        Name { namespace: self.namespace, bytes: &self.name }
+    }
+
+    pub(crate) fn origin(&self) -> Timestamp {
+        self.origin.load(SeqCst)
+    }
+
+    /// Fixes the origin, before the first use of a channel that is already in the directory. Asked
+    /// any earlier, `forgotten` could miss a whole life of the name that came and went meanwhile.
+    #[inline]
+    pub(crate) fn fix_origin(&self, forgotten: impl FnOnce() -> Timestamp) {
+        if self.origin() == 0 {
+            let _ = self.origin.compare_exchange(0, forgotten(), SeqCst, SeqCst);
+        }
+    }
+
+    /// Tells every sleeping reader that the log has changed.
+    #[inline]
+    pub(crate) fn ring_readers(&self) {
+        if self.readers.any_flagged() {
+            self.readers.visit_flagged(&mut |watcher| {
+                watcher.bell.ring();
+                false
+            });
+        }
+    }
+
+    /// Whether a push has user code to run.
+    #[inline]
+    pub(crate) fn has_callbacks(&self) -> bool {
+        self.callbacks.any_flagged() || self.waiters.any() || self.matches.has_callbacks()
+    }
+
+    /// Subscriptions that a push would reach now, through patterns too.
+    pub(crate) fn receivers(&self) -> usize {
+        self.subscribers.load(SeqCst) + self.matches.weight()
+    }
+
+    /// Whether a subscriber has yet to read something before `end`.
+    pub(crate) fn is_unread(&self, end: &End) -> bool {
+        // In this order, because a reader joins the roster before it takes the introduction.
+        self.matches.is_introducing(self)
+            || self.readers.any(&|watcher| watcher.position.load(Acquire) < end.sequence)
+            || self.callbacks.any(&|callback| callback.position.load(Acquire) < end.sequence)
+    }
+}

@@ -1,0 +1,139 @@
+//! The books on what is stored: where each segment is, and what each channel weighs.
+//!
+//! A segment is entered here just after it is linked, and removed just after it is trimmed. The
+//! logs are right without these entries, so a thread that stalls in between only slows a search.
+
+use super::Timestamp;
+use super::channel::Channel;
+use super::log::{Index, Lease, Log, Segment};
+use super::sync::{AtomicIsize, AtomicU64, OrderedMap, Relaxed, SeqCst, fence};
+use crossbeam_utils::CachePadded;
+use std::sync::Arc;
+
+/// What a segment costs beyond itself: its index entry, and the allocator's headers.
+const SEGMENT_OVERHEAD: usize = 144;
+/// The same for a channel: its entries in the directory and the ranking.
+const CHANNEL_OVERHEAD: usize = size_of::<Channel>() + 240;
+
+const TICKET_BITS: u32 = 54;
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// Every segment, under its channel's id and its first timestamp.
+    segments: OrderedMap<(u64, Timestamp), (Arc<Segment>, Arc<Channel>)>,
+    /// Every channel with history, under its [`Weight::rank`].
+    ranking: OrderedMap<u64, Arc<Channel>>,
+    tickets: AtomicU64,
+    bytes: CachePadded<AtomicIsize>,
+}
+
+#[derive(Default)]
+pub(crate) struct Weight {
+    /// Bytes of the channel's segments. Briefly negative if a trim is booked before its append.
+    segments: AtomicIsize,
+    /// `class:10 ticket:54`, or 0 if unranked. Weights within an eighth of each other share a class,
+    /// so few changes move a channel. Tickets are unique and count down: the longest in a class is first.
+    rank: AtomicU64,
+}
+
+/// A channel's log together with its entries in the history.
+pub(crate) struct Indexed<'a> {
+    history: &'a History,
+    channel: &'a Channel,
+}
+
+impl Index for Indexed<'_> {
+    #[inline]
+    fn log(&self) -> &Log {
+        &self.channel.log
+    }
+
+    fn segment_at(&self, time: Timestamp) -> Option<Lease> {
+        let entry = self.history.segments.at_or_before(&(self.channel.id, time))?;
+        (entry.key().0 == self.channel.id).then(|| entry.value().0.lease())?
+    }
+}
+
+impl History {
+    #[inline]
+    pub(crate) fn of<'a>(&'a self, channel: &'a Channel) -> Indexed<'a> {
+        Indexed { history: self, channel }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes.load(SeqCst).max(0) as usize
+    }
+
+    pub(crate) fn weight(channel: &Channel) -> usize {
+        with_overhead(channel, channel.weight.segments.load(SeqCst)).max(0) as usize
+    }
+
+    /// Books a segment that was just linked.
+    pub(crate) fn add(&self, channel: &Arc<Channel>, lease: &Lease, segment: Arc<Segment>) {
+        let key = (channel.id, lease.start());
+        self.segments.insert(key, (segment, Arc::clone(channel)));
+        // Either a trim finds the entry, or we find that the trim has been.
+        fence(SeqCst);
+        if channel.log.head().first() > lease.first() {
+            self.segments.remove(&key);
+        }
+        self.charge(channel, (lease.bytes() + SEGMENT_OVERHEAD) as isize);
+    }
+
+    /// Books a segment that was just trimmed.
+    pub(crate) fn remove(&self, channel: &Arc<Channel>, lease: &Lease) {
+        fence(SeqCst);
+        self.segments.remove(&(channel.id, lease.start()));
+        self.charge(channel, -((lease.bytes() + SEGMENT_OVERHEAD) as isize));
+    }
+
+    fn charge(&self, channel: &Arc<Channel>, bytes: isize) {
+        let before = channel.weight.segments.fetch_add(bytes, SeqCst);
+        self.bytes.fetch_add(with_overhead(channel, before + bytes) - with_overhead(channel, before), SeqCst);
+        // Whoever swaps a rank out removes its entry, so one entry remains however threads race.
+        loop {
+            let class = class(Self::weight(channel));
+            if channel.weight.rank.load(SeqCst) >> TICKET_BITS == class {
+                return;
+            }
+            let mut rank = 0;
+            if class != 0 {
+                rank = class << TICKET_BITS | !self.tickets.fetch_add(1, Relaxed) & ((1 << TICKET_BITS) - 1);
+                self.ranking.insert(rank, Arc::clone(channel));
+            }
+            let old = channel.weight.rank.swap(rank, SeqCst);
+            if old != 0 {
+                self.ranking.remove(&old);
+            }
+        }
+    }
+
+    /// The heaviest channel whose rank is at most `rank`, and its rank.
+    pub(crate) fn heaviest(&self, rank: u64) -> Option<(u64, Arc<Channel>)> {
+        self.ranking.at_or_before(&rank).map(|entry| (*entry.key(), Arc::clone(entry.value())))
+    }
+
+    /// Shows `visit` each channel with history, and when its oldest segment starts.
+    pub(crate) fn for_each_channel(&self, mut visit: impl FnMut(&Arc<Channel>, Timestamp)) {
+        let mut next = self.segments.at_or_after(&(0, 0));
+        while let Some(entry) = next {
+            let &(id, start) = entry.key();
+            next = match entry.next() {
+                Some(same) if same.key().0 == id => self.segments.at_or_after(&(id + 1, 0)),
+                other => other,
+            };
+            visit(&entry.value().1, start);
+        }
+    }
+}
+
+/// A channel counts only while it has history. Without any, it is there for a handle or a subscriber.
+fn with_overhead(channel: &Channel, segments: isize) -> isize {
+    segments + if segments > 0 { (CHANNEL_OVERHEAD + channel.name.len()) as isize } else { 0 }
+}
+
+/// The leading four bits of `weight`, and their position.
+fn class(weight: usize) -> u64 {
+    let Some(log) = weight.checked_ilog2() else { return 0 };
+    u64::from(log) << 3 | (weight as u64 * 8) >> log & 7
+}

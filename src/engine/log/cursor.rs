@@ -1,0 +1,185 @@
+//! A position in a log. It costs the log nothing, and notices by itself what was trimmed ahead of it.
+
+use super::slot::Slot;
+use super::{Lease, Log};
+use crate::engine::{Gap, Message, Timestamp};
+use std::ops::Range;
+
+/// A log, with a way to jump into the middle of it.
+pub(crate) trait Index {
+    fn log(&self) -> &Log;
+
+    /// Some segment of the log that starts at or before `time`: the later, the better.
+    fn segment_at(&self, time: Timestamp) -> Option<Lease>;
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Cursor {
+    /// Messages before this position.
+    sequence: u64,
+    /// The timestamp of the last of those, or 0.
+    previous: Timestamp,
+    /// A loss that has not been reported yet.
+    gap: Option<Gap>,
+    /// The segment that the position is in, if that is known.
+    current: Option<Lease>,
+    /// Segments that the cursor has left, kept for the runs that were taken from them.
+    passed: Vec<Lease>,
+}
+
+/// What is at a cursor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Next {
+    Message(Timestamp),
+    Gap,
+    /// Nothing yet.
+    End,
+    /// Nothing ever again: the channel has retired.
+    Closed,
+}
+
+/// Consecutive messages that a cursor has passed. Readable until it lets go of their segment.
+#[derive(Clone)]
+pub(crate) struct Run {
+    /// The segment's position in `passed`, or one beyond for `current`.
+    segment: usize,
+    slots: Range<usize>,
+}
+
+impl Run {
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+}
+
+impl Cursor {
+    /// The position of the first message that is later than `time` and still kept.
+    pub(crate) fn seek(index: &impl Index, time: Timestamp) -> Self {
+        let log = index.log();
+        let (mut lease, mut end) = log.tail();
+        if lease.place().previous > time {
+            lease = index.segment_at(time).unwrap_or_else(|| log.head());
+            end = lease.end();
+        }
+        while let (Slot::Link { address }, true) = (end.slot, end.last <= time) {
+            lease = log.follow(&lease, address).unwrap_or_else(|| log.head());
+            end = lease.end();
+        }
+        let (mut low, mut high) = (if end.last <= time { end.index } else { 0 }, end.index);
+        while low < high {
+            let middle = low.midpoint(high);
+            if lease.timestamp(middle).is_some_and(|timestamp| timestamp <= time) {
+                low = middle + 1;
+            } else {
+                high = middle;
+            }
+        }
+        let (sequence, previous) = (lease.first() + low as u64, lease.timestamp_before(low));
+        Self { sequence, previous, current: Some(lease), ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn sequence(&self) -> u64 {
+        self.sequence
+    }
+
+    #[inline]
+    pub(crate) fn previous(&self) -> Timestamp {
+        self.previous
+    }
+
+    /// Notes a loss just before this position.
+    pub(crate) fn add_gap(&mut self, gap: Gap) {
+        self.gap = Some(gap.joined_to(self.gap));
+    }
+
+    pub(crate) fn has_gap(&self) -> bool {
+        self.gap.is_some()
+    }
+
+    pub(crate) fn take_gap(&mut self) -> Option<Gap> {
+        self.gap.take()
+    }
+
+    #[inline]
+    pub(crate) fn peek(&mut self, index: &impl Index) -> Next {
+        loop {
+            if self.gap.is_some() {
+                return Next::Gap;
+            }
+            let Some(lease) = &self.current else {
+                self.find_segment(index);
+                continue;
+            };
+            match lease.slot((self.sequence - lease.first()) as usize) {
+                Slot::Message { delay, .. } => return Next::Message(lease.start() + delay),
+                Slot::Open { .. } => return Next::End,
+                Slot::Closed => return Next::Closed,
+                Slot::Link { address } => {
+                    let next = index.log().follow(lease, address);
+                    self.passed.extend(std::mem::replace(&mut self.current, next));
+                }
+            }
+        }
+    }
+
+    fn find_segment(&mut self, index: &impl Index) {
+        let found = Self::seek(index, self.previous);
+        if found.sequence > self.sequence {
+            self.add_gap(Gap { timestamp: found.previous, missed: Some(found.sequence - self.sequence) });
+        }
+        (self.sequence, self.previous, self.current) = (found.sequence, found.previous, found.current);
+    }
+
+    /// Passes up to `limit` messages of the current segment that are no later than `until`.
+    #[inline]
+    pub(crate) fn take(&mut self, limit: usize, until: Timestamp) -> Run {
+        let mut slots = 0..0;
+        if let Some(lease) = &self.current {
+            let first = (self.sequence - lease.first()) as usize;
+            slots = first..first;
+            while slots.len() < limit {
+                let Some(timestamp) = lease.timestamp(slots.end).filter(|&timestamp| timestamp <= until) else { break };
+                self.previous = timestamp;
+                slots.end += 1;
+            }
+            self.sequence += slots.len() as u64;
+        }
+        Run { segment: self.passed.len(), slots }
+    }
+
+    /// Passes a message that the caller got elsewhere, if it is the very next thing.
+    #[inline]
+    pub(crate) fn skip(&mut self, sequence: u64, timestamp: Timestamp) -> bool {
+        let is_next = sequence == self.sequence && self.current.is_none() && self.gap.is_none();
+        if is_next {
+            (self.sequence, self.previous) = (sequence + 1, timestamp);
+        }
+        is_next
+    }
+
+    #[inline]
+    pub(crate) fn messages<'a>(&'a self, run: &Run) -> impl Iterator<Item = Message<'a>> + use<'a> {
+        let lease = self.passed.get(run.segment).or(self.current.as_ref());
+        let lease = lease.expect("a run is read before its segment is let go");
+        run.slots.clone().map(move |index| lease.message(index))
+    }
+
+    /// Segments that the cursor has left and still holds.
+    #[inline]
+    pub(crate) fn passed(&self) -> &[Lease] {
+        &self.passed
+    }
+
+    /// Ends every run.
+    #[inline]
+    pub(crate) fn release_passed(&mut self) {
+        self.passed.clear();
+    }
+
+    /// Ends every run, and holds no memory until the next [`peek`](Self::peek).
+    pub(crate) fn release_all(&mut self) {
+        self.passed.clear();
+        self.current = None;
+    }
+}

@@ -1,0 +1,415 @@
+//! A run of one channel's messages in one allocation.
+//!
+//! The body is `capacity + 1` slots, then the records that they point to. The spare slot can only
+//! be fenced or linked. A record is a word of length and mark, then the payload.
+//!
+//! A pusher reserves room for its record, writes it, and only then fills a slot. Reserving
+//! promises nothing to anyone, so a pusher that stops half-way costs some bytes and no more.
+//!
+//! The body lives as long as there is a [`Lease`] on it, and the log has one while the segment is
+//! in it. The header lives on through an epoch, so that a thread which has just found it can still
+//! try for a lease. A stalled thread thus holds one body, not every body retired since it stalled.
+#![allow(unsafe_code)]
+
+use super::pool::{Body, Pool};
+use super::shape::Shape;
+use super::slot::{MAX_DELAY, OFFSET_BITS, Slot};
+use crate::engine::sync::{Acquire, AtomicU64, Relaxed, SeqCst};
+use crate::engine::{Message, Timestamp};
+use crossbeam_epoch as epoch;
+use crossbeam_utils::Backoff;
+use std::ptr::{self, NonNull};
+use std::{mem, slice, sync::Arc};
+
+const FIELD_BITS: u32 = OFFSET_BITS + 1;
+const FIELD: u64 = (1 << FIELD_BITS) - 1;
+const ONE_APPENDED: u64 = 1 << FIELD_BITS;
+const ONE_LEASE: u64 = 1 << (2 * FIELD_BITS);
+
+pub(crate) struct Segment {
+    /// `leases:34 appended:15 reserved:15`. `reserved` counts words of record room. `appended`
+    /// counts messages whose pusher has let go, so the first open slot is no earlier. Once `leases`
+    /// is 0 it stays 0.
+    state: AtomicU64,
+    body: Body,
+    capacity: usize,
+    /// Words of records that can be reserved.
+    room: usize,
+    pub(super) place: Place,
+    /// This header, as `Arc::into_raw` gave it. `retire` takes that count back.
+    address: NonNull<Segment>,
+}
+
+// SAFETY: the body is shared only through leases. Its slots are atomic, and each record is written
+// by the one thread that reserved it, before the slot that publishes it is filled.
+unsafe impl Send for Segment {}
+// SAFETY: as above.
+unsafe impl Sync for Segment {}
+
+/// Where a segment stands in its log. Fixed once it is linked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Place {
+    /// Segments before this one.
+    pub(super) ordinal: u64,
+    /// Messages before this one's first.
+    pub(super) first: u64,
+    /// The timestamp of the last of those, or 0.
+    pub(super) previous: Timestamp,
+    /// The timestamp of this one's first message.
+    pub(super) start: Timestamp,
+}
+
+/// Room for one record, already written.
+#[derive(Clone, Copy)]
+pub(super) struct Record {
+    offset: usize,
+}
+
+#[inline]
+pub(super) fn record_words(len: usize) -> usize {
+    1 + len.div_ceil(8)
+}
+
+impl Segment {
+    #[inline]
+    pub(crate) fn lease(&self) -> Option<Lease> {
+        self.lease_and_reserve(0).map(|(lease, _)| lease)
+    }
+
+    /// Takes a lease, unless the body is gone, and in the same step `words` of room if they fit.
+    #[inline]
+    fn lease_and_reserve(&self, words: usize) -> Option<(Lease, Option<usize>)> {
+        let (state, offset) = self.reserve(words, ONE_LEASE)?;
+        Some((Lease::new(self, ((state / ONE_APPENDED) & FIELD) as usize), offset))
+    }
+
+    #[inline]
+    fn reserve(&self, words: usize, leases: u64) -> Option<(u64, Option<usize>)> {
+        let backoff = Backoff::new();
+        loop {
+            let state = self.state.load(Relaxed);
+            if state < ONE_LEASE {
+                return None;
+            }
+            let reserved = (state & FIELD) as usize;
+            let fits = reserved + words <= self.room;
+            let new = state + leases + if fits { words as u64 } else { 0 };
+            if self.state.compare_exchange(state, new, Acquire, Relaxed).is_ok() {
+                return Some((state, fits.then_some(reserved)));
+            }
+            backoff.spin();
+        }
+    }
+}
+
+/// Keeps a segment's messages readable. It copies what a reader needs of the header, whose cache
+/// line belongs to the pushers.
+pub(crate) struct Lease {
+    segment: NonNull<Segment>,
+    slots: NonNull<AtomicU64>,
+    records: NonNull<u64>,
+    capacity: usize,
+    first: u64,
+    start: Timestamp,
+    /// Every slot before this one holds a message.
+    known_filled: usize,
+    /// Messages appended through this lease.
+    appended: u64,
+}
+
+// SAFETY: a lease is a counted reference to a `Segment`, which is `Send` and `Sync`.
+unsafe impl Send for Lease {}
+// SAFETY: as above.
+unsafe impl Sync for Lease {}
+
+/// The first slot of a segment that holds no message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct End {
+    pub(super) index: usize,
+    pub(super) slot: Slot,
+    /// Messages in the log before this point.
+    pub(crate) sequence: u64,
+    /// The timestamp of the last of those, or 0.
+    pub(crate) last: Timestamp,
+}
+
+impl End {
+    /// Whether this is the end of the whole log, and more can come.
+    #[inline]
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(self.slot, Slot::Open { .. })
+    }
+}
+
+const SLOT_WORDS: usize = size_of::<AtomicU64>().div_ceil(8);
+
+impl Lease {
+    /// The caller has counted this lease in `segment.state`.
+    #[inline]
+    fn new(segment: &Segment, known_filled: usize) -> Self {
+        let body = segment.body.start;
+        Self {
+            segment: segment.address,
+            slots: body.cast(),
+            // SAFETY: the body has this many words of slots, and the records follow.
+            records: unsafe { body.add((segment.capacity + 1) * SLOT_WORDS) },
+            capacity: segment.capacity,
+            first: segment.place.first,
+            start: segment.place.start,
+            known_filled,
+            appended: 0,
+        }
+    }
+
+    /// Like [`Segment::lease`], and copies `payload` in if there is room for it.
+    #[inline]
+    pub(super) fn with_record(segment: &Segment, mark: u8, payload: &[u8]) -> Option<(Self, Option<Record>)> {
+        let (lease, offset) = segment.lease_and_reserve(record_words(payload.len()))?;
+        // SAFETY: the room was reserved just now, for this payload.
+        let record = offset.map(|offset| unsafe { lease.write(offset, mark, payload) });
+        Some((lease, record))
+    }
+
+    /// Copies `payload` in if there is room for it.
+    #[inline]
+    pub(super) fn add_record(&self, mark: u8, payload: &[u8]) -> Option<Record> {
+        let offset = self.segment().reserve(record_words(payload.len()), 0)?.1?;
+        // SAFETY: the room was reserved just now, for this payload.
+        Some(unsafe { self.write(offset, mark, payload) })
+    }
+
+    /// # Safety
+    /// The caller alone has `record_words(payload.len())` words at `offset`.
+    #[inline]
+    unsafe fn write(&self, offset: usize, mark: u8, payload: &[u8]) -> Record {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let record = self.records.add(offset);
+            record.write((payload.len() as u64) << 8 | u64::from(mark));
+            ptr::copy_nonoverlapping(payload.as_ptr(), record.add(1).cast().as_ptr(), payload.len());
+        }
+        Record { offset }
+    }
+
+    /// Makes `record`, which this lease wrote, the message at `end`, if `end` is still open.
+    #[inline]
+    pub(super) fn commit(&mut self, end: &End, record: Record, timestamp: Timestamp) -> bool {
+        let slot = Slot::Message { delay: timestamp - self.start, offset: record.offset };
+        let committed = self.replace(end, slot);
+        if committed {
+            self.known_filled = end.index + 1;
+            self.appended += 1;
+        }
+        committed
+    }
+
+    #[inline]
+    pub(super) fn can_commit(&self, end: &End, timestamp: Timestamp) -> bool {
+        end.index < self.capacity && timestamp - self.start <= MAX_DELAY
+    }
+
+    /// The one compare-and-swap that every change to a log comes down to.
+    #[inline]
+    pub(super) fn replace(&self, end: &End, slot: Slot) -> bool {
+        end.is_open() && self.word(end.index).compare_exchange(end.slot.pack(), slot.pack(), SeqCst, SeqCst).is_ok()
+    }
+
+    #[inline]
+    fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index <= self.capacity);
+        // SAFETY: the slot is in bounds and initialised, and the lease keeps the body.
+        unsafe { self.slots.add(index).as_ref() }
+    }
+
+    #[inline]
+    pub(super) fn slot(&self, index: usize) -> Slot {
+        Slot::unpack(self.word(index).load(SeqCst))
+    }
+
+    #[inline]
+    pub(super) fn timestamp(&self, index: usize) -> Option<Timestamp> {
+        match self.slot(index) {
+            Slot::Message { delay, .. } => Some(self.start + delay),
+            _ => None,
+        }
+    }
+
+    /// The timestamp of the message before slot `index`, or 0.
+    #[inline]
+    pub(super) fn timestamp_before(&self, index: usize) -> Timestamp {
+        let within = index.checked_sub(1).and_then(|index| self.timestamp(index));
+        within.unwrap_or_else(|| self.place().previous)
+    }
+
+    /// # Panics
+    /// If the slot holds no message.
+    #[inline]
+    pub(crate) fn message(&self, index: usize) -> Message<'_> {
+        let Slot::Message { delay, offset } = self.slot(index) else { panic!("not a message") };
+        // SAFETY: the record was complete before its slot was filled, and never changes.
+        let (header, data) = unsafe {
+            let record = self.records.add(offset);
+            let header = record.read();
+            (header, slice::from_raw_parts(record.add(1).cast().as_ptr(), (header >> 8) as usize))
+        };
+        Message { timestamp: self.start + delay, data, mark: header as u8 }
+    }
+
+    #[inline]
+    pub(crate) fn end(&self) -> End {
+        let mut index = self.known_filled;
+        loop {
+            match self.slot(index) {
+                Slot::Message { .. } => index += 1,
+                slot => {
+                    let (sequence, last) = (self.first + index as u64, self.timestamp_before(index));
+                    return End { index, slot, sequence, last };
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn segment(&self) -> &Segment {
+        // SAFETY: the header is retired only after the last lease is gone.
+        unsafe { self.segment.as_ref() }
+    }
+
+    pub(super) fn address(&self) -> *mut Segment {
+        self.segment.as_ptr()
+    }
+
+    pub(super) fn place(&self) -> &Place {
+        &self.segment().place
+    }
+
+    /// The sequence number of the segment's first message.
+    #[inline]
+    pub(crate) fn first(&self) -> u64 {
+        self.first
+    }
+
+    #[inline]
+    pub(crate) fn start(&self) -> Timestamp {
+        self.start
+    }
+
+    pub(crate) fn is_stub(&self) -> bool {
+        self.capacity == 0
+    }
+
+    /// Bytes that the segment occupies.
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<Segment>() + self.segment().body.words * 8
+    }
+
+    /// About how many messages it holds, and how many words their records take.
+    pub(super) fn usage(&self) -> (usize, usize) {
+        (self.end().index, (self.segment().state.load(Relaxed) & FIELD) as usize)
+    }
+
+    /// Gives up the lease that the log has had since [`Unlinked::link`].
+    ///
+    /// # Safety
+    /// Call it once for each linked segment, after the log's head and tail have left it.
+    pub(super) unsafe fn release_for_the_log(&self) {
+        self.segment().state.fetch_sub(ONE_LEASE, SeqCst);
+    }
+}
+
+impl Clone for Lease {
+    fn clone(&self) -> Self {
+        let state = self.segment().state.fetch_add(ONE_LEASE, Relaxed);
+        if state > u64::MAX / 2 {
+            // As `Arc` does: only leaking billions of leases gets here.
+            std::process::abort();
+        }
+        Self { appended: 0, ..*self }
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        let change = (self.appended * ONE_APPENDED).wrapping_sub(ONE_LEASE);
+        if self.segment().state.fetch_add(change, SeqCst) < 2 * ONE_LEASE {
+            // SAFETY: that was the last lease.
+            unsafe { retire(self.segment) }
+        }
+    }
+}
+
+/// # Safety
+/// The segment's last lease has just been given up.
+#[cold]
+unsafe fn retire(segment: NonNull<Segment>) {
+    // SAFETY: no lease can be taken any more, so nobody uses the body. The log no longer points to
+    // the header, so only threads that are pinned now can reach it without a count of their own.
+    unsafe {
+        segment.as_ref().body.free();
+        epoch::pin().defer_unchecked(move || drop(Arc::from_raw(segment.as_ptr())));
+    }
+}
+
+/// A segment that only its maker can see, with its first message already in it.
+pub(super) struct Unlinked {
+    lease: Lease,
+}
+
+impl Unlinked {
+    /// `message` is `None` for a stub. Fails if there is no memory.
+    pub(super) fn new(shape: Shape, message: Option<(u8, &[u8])>, pool: &Arc<Pool>) -> Option<Self> {
+        let Shape { capacity, room } = shape;
+        let record = message.map_or(0, |(_, payload)| record_words(payload.len()));
+        assert!(record <= room && capacity <= FIELD as usize && message.is_none() == (capacity == 0));
+        let body = Body::new((capacity + 1) * SLOT_WORDS + room, pool)?;
+        // Offsets have few bits, so a segment made for one huge record takes no other.
+        let (reserved, room) = if room < 1 << OFFSET_BITS { (record, room) } else { (0, 0) };
+        let state = AtomicU64::new(ONE_LEASE + reserved as u64);
+        let (place, address) = (Place::default(), NonNull::dangling());
+        let segment = Arc::into_raw(Arc::new(Segment { state, body, capacity, room, place, address })).cast_mut();
+        // SAFETY: header and body are ours alone, and the body is large enough.
+        let lease = unsafe {
+            (*segment).address = NonNull::new_unchecked(segment);
+            let mut lease = Lease::new(&*segment, 0);
+            for index in 0..=capacity {
+                lease.slots.add(index).write(AtomicU64::new(Slot::Open { floor: 0 }.pack()));
+            }
+            if let Some((mark, payload)) = message {
+                let Record { offset } = lease.write(0, mark, payload);
+                lease.word(0).store(Slot::Message { delay: 0, offset }.pack(), Relaxed);
+                (lease.known_filled, lease.appended) = (1, 1);
+            }
+            lease
+        };
+        Some(Self { lease })
+    }
+
+    /// Puts the segment at `place` and calls `publish`, which says whether it is now in a log.
+    /// If so, the log has a lease, and the caller gets another and a counted header.
+    pub(super) fn link(
+        mut self,
+        place: Place,
+        floor: Timestamp,
+        publish: impl FnOnce(*mut Segment) -> bool,
+    ) -> Result<(Lease, Arc<Segment>), Self> {
+        let address = self.lease.address();
+        // SAFETY: nobody else can see the segment yet.
+        unsafe { (*address).place = place };
+        (self.lease.first, self.lease.start) = (place.first, place.start);
+        if self.lease.is_stub() {
+            self.lease.word(0).store(Slot::Open { floor }.pack(), Relaxed);
+        }
+        let for_the_log = self.lease.clone();
+        if !publish(address) {
+            return Err(self);
+        }
+        mem::forget(for_the_log);
+        // SAFETY: `address` is from `Arc::into_raw`, and our lease keeps that count.
+        let header = unsafe {
+            Arc::increment_strong_count(address);
+            Arc::from_raw(address)
+        };
+        Ok((self.lease, header))
+    }
+}

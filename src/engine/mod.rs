@@ -1,0 +1,267 @@
+//! Channels, their history and their subscribers. It knows no socket and no C.
+//!
+//! `docs/architecture.md` is the map, and each concurrent module opens with its protocol.
+
+mod callback;
+mod channel;
+mod config;
+mod directory;
+mod error;
+mod event;
+mod glob;
+mod handle;
+mod history;
+mod log;
+#[cfg(all(test, tmq_loom))]
+mod models;
+mod name;
+mod park;
+mod patterns;
+mod push;
+mod reader;
+mod replay;
+mod retention;
+mod roster;
+mod shared;
+mod stats;
+mod sync;
+pub(crate) mod sys;
+mod timeline;
+mod workers;
+
+pub use callback::Subscription;
+pub use config::Config;
+pub use error::{Error, Limit, Result};
+pub use event::{Event, Gap, Message, NOW, OLDEST, Origin, Timestamp, Token};
+pub use handle::ChannelHandle;
+pub use name::{Name, Namespace, Topic};
+pub use push::Receipt;
+pub use reader::{Batch, Closer, Reader};
+pub use replay::Polled;
+pub use stats::Stats;
+pub use timeline::Clock;
+
+use callback::Callback;
+use push::Target;
+use shared::Shared;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use sync::{Relaxed, SeqCst};
+use workers::Workers;
+
+/// A set of channels. Clones are handles to the same engine, and any thread may use one.
+///
+/// The engine lives until the last clone, reader, subscription and channel handle is dropped.
+#[derive(Clone)]
+pub struct Engine(Arc<Running>);
+
+struct Running {
+    workers: Workers,
+    shared: Arc<Shared>,
+}
+
+/// A channel, as [`Engine::channels`] lists it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ChannelInfo {
+    /// Where the name lives.
+    pub namespace: Namespace,
+    /// The name.
+    pub name: Box<[u8]>,
+    /// Subscriptions to it by name.
+    pub subscribers: usize,
+    /// Messages in memory.
+    pub messages: u64,
+    /// Bytes that it counts against `max_memory`.
+    pub bytes: usize,
+}
+
+impl Engine {
+    /// Starts an engine, with one background thread that expires its history.
+    pub fn new(config: Config) -> Result<Self> {
+        config.validate()?;
+        let shared = Arc::new(Shared::new(config));
+        Ok(Self(Arc::new(Running { workers: Workers::start(&shared)?, shared })))
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    /// The settings that it started with.
+    pub fn config(&self) -> &Config {
+        &self.shared().config
+    }
+
+    /// Changes how long messages can be replayed, those already pushed included.
+    pub fn set_max_age(&self, max_age: Duration) {
+        self.shared().max_age.store(timeline::nanos(max_age), Relaxed);
+        self.0.workers.wake();
+    }
+
+    /// Appends a message to a channel, runs the callbacks that are due, and returns its timestamp.
+    #[inline]
+    pub fn push<'a>(&self, channel: impl Into<Name<'a>>, payload: impl AsRef<[u8]>) -> Result<Timestamp> {
+        self.push_marked(channel, 0, payload)
+    }
+
+    /// Like [`push`](Self::push), with a byte that subscribers get as [`Message::mark`].
+    #[inline]
+    pub fn push_marked<'a>(
+        &self,
+        channel: impl Into<Name<'a>>,
+        mark: u8,
+        payload: impl AsRef<[u8]>,
+    ) -> Result<Timestamp> {
+        self.push_one(Target::Named(channel.into()), mark, payload.as_ref())
+    }
+
+    /// Appends messages in order, faster than one by one. Other pushes may land between them.
+    ///
+    /// If one is too large, none is stored. An empty batch returns what [`now`](Self::now) would.
+    pub fn push_batch<'a>(&self, channel: impl Into<Name<'a>>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
+        self.push_many(Target::Named(channel.into()), payloads)
+    }
+
+    fn push_one(&self, target: Target<'_>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
+        self.shared().push::<false>(target, mark, &[payload]).map(|receipt| receipt.timestamp)
+    }
+
+    fn push_many(&self, target: Target<'_>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
+        if payloads.is_empty() {
+            let name = match target {
+                Target::Named(name) => name,
+                Target::Held(channel) => channel.name(),
+            };
+            return Ok(Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) });
+        }
+        self.shared().push::<true>(target, 0, payloads)
+    }
+
+    /// A handle that pushes to a channel without looking its name up.
+    pub fn channel<'a>(&self, channel: impl Into<Name<'a>>) -> Result<ChannelHandle> {
+        ChannelHandle::new(self, channel.into())
+    }
+
+    /// A cursor after every message that a channel has had, and before every later one.
+    pub fn now<'a>(&self, channel: impl Into<Name<'a>>) -> Result<Timestamp> {
+        Ok(self.poll(channel, NOW, 0)?.cursor)
+    }
+
+    /// A time that no push which has returned exceeds, on any channel. It is not an exact cursor.
+    pub fn latest(&self) -> Timestamp {
+        self.shared().timeline.latest()
+    }
+
+    /// Up to `limit` messages that are later than the cursor `since`. It does not wait.
+    pub fn poll<'a>(&self, channel: impl Into<Name<'a>>, since: Timestamp, limit: usize) -> Result<Polled> {
+        let name = channel.into();
+        self.config().check_name(name)?;
+        Ok(self.shared().poll(name, since, limit))
+    }
+
+    /// Like [`poll`](Self::poll), but waits up to `timeout` for a message or a gap.
+    pub fn poll_wait<'a>(
+        &self,
+        channel: impl Into<Name<'a>>,
+        since: Timestamp,
+        limit: usize,
+        timeout: Duration,
+    ) -> Result<Polled> {
+        let name = channel.into();
+        let polled = self.poll(name, since, limit)?;
+        if polled.has_news() || timeout.is_zero() || limit == 0 {
+            return Ok(polled);
+        }
+        let (sender, receiver) = mpsc::channel();
+        let thread = std::thread::current();
+        // Nobody blocks on the channel itself, whose wake-up would make the pusher take a lock.
+        let waiter = self.wait(name, polled.cursor, limit, move |news| {
+            let _ = sender.send(news.clone());
+            thread.unpark();
+        })?;
+        let mut deadline = park::Deadline::new(Some(timeout));
+        while !deadline.has_passed() {
+            if let Ok(news) = receiver.try_recv() {
+                return Ok(news);
+            }
+            deadline.park();
+        }
+        drop(waiter);
+        receiver.try_recv().or_else(|_| self.poll(name, polled.cursor, limit))
+    }
+
+    /// Calls `callback` with every event of `topic` after the cursor `since`.
+    ///
+    /// What is already there is replayed before this returns. Later events arrive on a pushing
+    /// thread, or on the engine's courier thread if a pusher has done its share. Calls come in
+    /// order and never overlap. A callback may push, subscribe and unsubscribe. It holds up the
+    /// push that runs it, so slow work belongs in a [`Reader`]. If it panics, the panic is counted
+    /// and the subscription goes on.
+    pub fn subscribe<'a>(
+        &self,
+        topic: impl Into<Topic<'a>>,
+        since: Timestamp,
+        callback: impl FnMut(Event<'_>) + Send + 'static,
+    ) -> Result<Subscription> {
+        self.0.workers.start_courier(&self.0.shared)?;
+        Callback::subscribe(self, topic.into(), since, Box::new(callback))
+    }
+
+    /// Calls `callback` once, with up to `limit` messages after the cursor `since`: at once if there
+    /// are any or there is a gap, and otherwise from the next push.
+    pub fn wait<'a>(
+        &self,
+        channel: impl Into<Name<'a>>,
+        since: Timestamp,
+        limit: usize,
+        callback: impl FnOnce(&Polled) + Send + 'static,
+    ) -> Result<Subscription> {
+        self.0.workers.start_courier(&self.0.shared)?;
+        self.shared().wait(self, channel.into(), since, limit, Box::new(callback))
+    }
+
+    /// A reader that follows nothing yet.
+    pub fn reader(&self) -> Reader {
+        Reader::new(self.clone())
+    }
+
+    /// Subscriptions and waiters on a channel by name.
+    pub fn subscribers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
+        self.shared().directory.get(channel.into()).map_or(0, |channel| channel.subscribers.load(SeqCst))
+    }
+
+    /// The same, and the pattern subscriptions that match it.
+    pub fn receivers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
+        let name = channel.into();
+        let patterns = self.shared().patterns.matching(name, 0);
+        self.subscribers(name) + patterns.iter().map(|pattern| pattern.weight.load(SeqCst)).sum::<usize>()
+    }
+
+    /// Every channel that has history, a handle or a subscriber, in no order.
+    pub fn channels(&self) -> Vec<ChannelInfo> {
+        let channels = self.shared().directory.filter(|channel| !channel.log.is_closed());
+        let describe = |channel: Arc<channel::Channel>| {
+            let first = channel.log.head().first();
+            ChannelInfo {
+                namespace: channel.namespace,
+                name: channel.name.clone(),
+                subscribers: channel.subscribers.load(SeqCst),
+                messages: channel.log.tail().1.sequence - first,
+                bytes: history::History::weight(&channel),
+            }
+        };
+        channels.into_iter().map(describe).collect()
+    }
+
+    /// The engine's figures.
+    pub fn stats(&self) -> Stats {
+        self.shared().stats()
+    }
+
+    /// Frees expired messages and idle channels now. The engine does so by itself every few seconds.
+    pub fn expire(&self) {
+        self.shared().expire();
+    }
+}

@@ -1,0 +1,274 @@
+//! Subscribers that pull, on their own thread and at their own pace.
+
+mod batch;
+mod bell;
+mod pattern;
+mod sources;
+
+pub use batch::Batch;
+pub(crate) use bell::Bell;
+pub(crate) use sources::Watcher;
+
+use super::park::{self, Deadline};
+use super::sync::SeqCst;
+use super::{ChannelHandle, Engine, Error, Gap, NOW, Namespace, Result, Timestamp, Token, Topic};
+use bell::{Bells, Sleeper};
+use foldhash::HashMap;
+use pattern::FollowedPattern;
+use slab::Slab;
+use sources::{Part, Sources};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+/// One stream of events from any number of channels and patterns.
+///
+/// A reader is a set of positions in the shared logs. It has no queue, so one that falls behind
+/// costs nothing until the memory limit takes what it has not read, and then it gets a gap. Each
+/// publisher's messages arrive in the order of its pushes, across channels too.
+///
+/// ```
+/// use tmq::{Engine, Event, NOW, Topic};
+///
+/// let engine = Engine::new(Default::default())?;
+/// let mut reader = engine.reader();
+/// reader.subscribe(Topic::pattern("price.*"), NOW)?;
+/// engine.push("price.gold", "2650")?;
+/// for event in reader.recv(100, None)?.iter() {
+///     match event {
+///         Event::Message(origin, message) => assert_eq!((origin.channel, message.data), (&b"price.gold"[..], &b"2650"[..])),
+///         Event::Gap(_, gap) => panic!("missed {:?} messages", gap.missed),
+///     }
+/// }
+/// # Ok::<(), tmq::Error>(())
+/// ```
+pub struct Reader {
+    sources: Sources,
+    subscriptions: Slab<Following>,
+    tokens: HashMap<Box<[u8]>, Token>,
+    patterns: usize,
+    pattern_gaps: Vec<(Token, Gap)>,
+    bells: Bells,
+    rung: Vec<usize>,
+    /// The latest batch.
+    parts: Vec<Part>,
+    engine: Engine,
+}
+
+enum Following {
+    Channel { handle: ChannelHandle, source: usize },
+    Pattern(FollowedPattern),
+}
+
+/// Closes a reader from another thread.
+#[derive(Clone)]
+pub struct Closer(Arc<Sleeper>);
+
+impl Closer {
+    /// Wakes the reader. [`Reader::recv`] fails from now on, and [`Reader::sleep`] refuses.
+    pub fn close(&self) {
+        self.0.closed.store(true, SeqCst);
+        self.0.wake();
+    }
+
+    /// Whether [`close`](Self::close) has been called.
+    pub fn is_closed(&self) -> bool {
+        self.0.closed.load(SeqCst)
+    }
+}
+
+fn source_bell(source: usize) -> usize {
+    2 * source
+}
+
+fn pattern_bell(token: Token) -> usize {
+    2 * token.0 + 1
+}
+
+fn key(topic: Topic<'_>) -> Box<[u8]> {
+    let kind = match topic {
+        Topic::Pattern(_) => 0,
+        Topic::Channel(name) if name.namespace == Namespace::Plain => 1,
+        Topic::Channel(_) => 2,
+    };
+    [&[kind], topic.bytes()].concat().into()
+}
+
+impl Reader {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self {
+            sources: Sources::default(),
+            subscriptions: Slab::new(),
+            tokens: HashMap::default(),
+            patterns: 0,
+            pattern_gaps: Vec::new(),
+            bells: Bells::new(),
+            rung: Vec::new(),
+            parts: Vec::new(),
+            engine,
+        }
+    }
+
+    /// Follows `topic` from the cursor `since`. If the reader already follows it, nothing changes.
+    ///
+    /// A message that matches several of a reader's topics arrives once for each.
+    pub fn subscribe<'a>(&mut self, topic: impl Into<Topic<'a>>, since: Timestamp) -> Result<Token> {
+        let topic = topic.into();
+        self.engine.config().check_topic(topic)?;
+        let key = key(topic);
+        if let Some(&token) = self.tokens.get(&key) {
+            return Ok(token);
+        }
+        let token = match topic {
+            Topic::Pattern(glob) => self.add_pattern(glob, since, None),
+            Topic::Channel(name) => {
+                let mut handle = self.engine.channel(name)?;
+                let token = Token(self.subscriptions.vacant_key());
+                let cursor = self.engine.shared().start(&handle.channel, since);
+                let bell = self.bells.bell(source_bell(self.sources.all.vacant_key()));
+                let source = self.sources.add(Arc::clone(&handle.channel), token, cursor, bell, false);
+                handle.set_weight(1);
+                self.subscriptions.insert(Following::Channel { handle, source });
+                token
+            }
+        };
+        self.tokens.insert(key, token);
+        Ok(token)
+    }
+
+    /// The subscription to `topic`, if there is one.
+    pub fn find<'a>(&self, topic: impl Into<Topic<'a>>) -> Option<Token> {
+        self.tokens.get(&key(topic.into())).copied()
+    }
+
+    /// What a subscription follows.
+    pub fn topic(&self, token: Token) -> Option<Topic<'_>> {
+        Some(match self.subscriptions.get(token.0)? {
+            Following::Channel { handle, .. } => Topic::Channel(handle.name()),
+            Following::Pattern(followed) => Topic::Pattern(&followed.pattern.glob),
+        })
+    }
+
+    /// Ends a subscription: nothing more of it is received. Returns whether there was one.
+    pub fn unsubscribe(&mut self, token: Token) -> bool {
+        let Some(topic) = self.topic(token) else { return false };
+        self.tokens.remove(&key(topic));
+        match self.subscriptions.remove(token.0) {
+            Following::Channel { source, .. } => drop(self.sources.remove(source)),
+            Following::Pattern(followed) => {
+                self.engine.shared().patterns.remove(&followed.pattern);
+                self.patterns -= 1;
+                self.pattern_gaps.retain(|gap| gap.0 != token);
+                followed.sources.into_values().for_each(|source| drop(self.sources.remove(source)));
+            }
+        }
+        true
+    }
+
+    /// Makes a subscription count as `weight` subscribers, for a reader that passes its events on.
+    pub fn set_weight(&mut self, token: Token, weight: usize) {
+        match self.subscriptions.get_mut(token.0) {
+            Some(Following::Channel { handle, .. }) => handle.set_weight(weight),
+            Some(Following::Pattern(followed)) => followed.pattern.weight.store(weight, SeqCst),
+            None => {}
+        }
+    }
+
+    /// Takes up to `limit` events without waiting.
+    ///
+    /// The batch is empty only if every push that had returned before the call has been received.
+    pub fn try_recv(&mut self, limit: usize) -> Batch<'_> {
+        let len = self.fill(limit);
+        Batch { reader: self, len }
+    }
+
+    /// Takes up to `limit` events, waiting for the first. The batch is empty if `timeout` passes.
+    pub fn recv(&mut self, limit: usize, timeout: Option<Duration>) -> Result<Batch<'_>> {
+        let mut deadline = Deadline::new(timeout);
+        let len = loop {
+            if self.bells.sleeper.closed.load(SeqCst) {
+                return Err(Error::Closed);
+            }
+            let len = self.fill(limit);
+            if len > 0 || limit == 0 || deadline.has_passed() {
+                break len;
+            }
+            if !deadline.spin() && park::with_waker(|waker| self.sleep(waker)) {
+                deadline.park();
+            }
+        };
+        Ok(Batch { reader: self, len })
+    }
+
+    /// Arranges for `waker` to be woken, once, when there is something to receive: the way into an
+    /// event loop or an async runtime. Returns false, and arranges nothing, if there may be already.
+    ///
+    /// The waker runs on a pushing thread, and must not block or panic. Receiving or subscribing
+    /// ends the arrangement.
+    pub fn sleep(&mut self, waker: &Waker) -> bool {
+        self.sources.release(true);
+        self.look_for_news(true);
+        self.sources.earliest().is_none() && self.pattern_gaps.is_empty() && self.bells.sleep(waker)
+    }
+
+    /// Ends a [`sleep`](Self::sleep), which spares pushers the cost of waking.
+    pub fn stay_awake(&self) {
+        self.bells.stay_awake();
+    }
+
+    /// A way to close this reader from another thread.
+    pub fn closer(&self) -> Closer {
+        Closer(Arc::clone(&self.bells.sleeper))
+    }
+
+    /// The engine that it reads from.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    #[inline]
+    fn look_for_news(&mut self, flag_all: bool) {
+        if self.bells.any_rung() {
+            let mut rung = std::mem::take(&mut self.rung);
+            self.bells.take_rung(&mut rung);
+            for bell in rung.drain(..) {
+                if bell % 2 == 0 { self.sources.rang(bell / 2) } else { self.take_up(Token(bell / 2), false) }
+            }
+            self.rung = rung;
+        }
+        self.sources.gather(self.engine.shared(), flag_all);
+        self.drop_finished();
+    }
+
+    fn fill(&mut self, limit: usize) -> usize {
+        self.bells.stay_awake();
+        self.parts.clear();
+        self.sources.release(false);
+        loop {
+            let one_log = self.patterns == 0 && self.sources.all.len() <= 1;
+            let horizon = if one_log { NOW } else { self.engine.shared().timeline.settled() };
+            self.look_for_news(false);
+            let shared = self.engine.shared();
+            let gaps = self.pattern_gaps.drain(..limit.min(self.pattern_gaps.len()));
+            self.parts
+                .extend(gaps.inspect(|_| shared.count_gap(true)).map(|(token, gap)| Part::PatternGap { token, gap }));
+            let len = self.parts.len();
+            let len = len + self.sources.merge(shared, horizon, limit - len, &mut self.parts);
+            match self.sources.earliest() {
+                // Only something just past the horizon: move the horizon there.
+                Some(earliest) if len == 0 && limit > 0 => shared.timeline.raise(earliest),
+                _ => return len,
+            }
+        }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        for (_, following) in &self.subscriptions {
+            if let Following::Pattern(followed) = following {
+                self.engine.shared().patterns.remove(&followed.pattern);
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The engine's two threads: the housekeeper, and the courier, which starts with the first callback.
+
+use super::shared::Shared;
+use super::sync::{MODEL_CHECKING, SeqCst};
+use super::{Error, Result, sys};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+#[derive(Default)]
+pub(crate) struct Workers {
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Workers {
+    pub(crate) fn start(shared: &Arc<Shared>) -> Result<Self> {
+        let workers = Self::default();
+        if !MODEL_CHECKING {
+            let (shared, mut oldest) = (Arc::clone(shared), 0);
+            let thread = workers.spawn("tmq-housekeeper", move || {
+                if oldest <= shared.timeline.clock().saturating_sub(shared.retention()) {
+                    oldest = shared.expire();
+                }
+                shared.directory.remove_retired();
+                // Garbage waits for two epochs, and an idle engine has nobody else to turn them.
+                (0..3).for_each(|_| crossbeam_epoch::pin().flush());
+                thread::park_timeout(Duration::from_nanos(shared.retention() / 4).min(Duration::from_secs(5)));
+            })?;
+            workers.threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread);
+        }
+        Ok(workers)
+    }
+
+    pub(crate) fn start_courier(&self, shared: &Arc<Shared>) -> Result<()> {
+        if MODEL_CHECKING || shared.courier.thread.get().is_some() {
+            return Ok(());
+        }
+        let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
+        if shared.courier.thread.get().is_none() {
+            let for_courier = Arc::clone(shared);
+            let thread = self.spawn("tmq-courier", move || {
+                if !for_courier.run_handed_over() {
+                    thread::park();
+                }
+            })?;
+            shared.courier.thread.get_or_init(|| thread.thread().clone());
+            threads.push(thread);
+        }
+        Ok(())
+    }
+
+    /// Has the threads look at the settings again.
+    pub(crate) fn wake(&self) {
+        self.threads.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(|thread| thread.thread().unpark());
+    }
+
+    fn spawn(&self, name: &str, mut turn: impl FnMut() + Send + 'static) -> Result<JoinHandle<()>> {
+        let stopping = Arc::clone(&self.stopping);
+        let work = move || {
+            while !stopping.load(SeqCst) {
+                turn();
+            }
+        };
+        sys::spawn_deaf(name, work).map_err(|error| Error::Thread(error.kind()))
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.stopping.store(true, SeqCst);
+        self.wake();
+        for thread in self.threads.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..) {
+            // A callback on the courier may have dropped the last handle.
+            if thread.thread().id() != thread::current().id() {
+                let _ = thread.join();
+            }
+        }
+    }
+}

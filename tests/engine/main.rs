@@ -1,0 +1,12 @@
+//! The engine, through its public Rust API.
+
+mod callbacks;
+mod cursors;
+mod limits;
+mod readers;
+mod reference;
+mod retention;
+mod stress;
+#[path = "../support/mod.rs"]
+mod support;
+mod waiters;
