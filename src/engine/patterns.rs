@@ -11,7 +11,7 @@
 use super::callback::Callback;
 use super::channel::Channel;
 use super::reader::Bell;
-use super::sync::{AtomicBool, AtomicU64, AtomicUsize, CopyOnWrite, OrderedMap, SeqCst, fence, write_then_read};
+use super::sync::{AtomicBool, AtomicU64, AtomicUsize, CopyOnWrite, OrderedMap, SeqCst, fence};
 use super::{Name, Namespace, Timestamp, glob, roster::set_bits};
 use foldhash::fast::RandomState;
 use std::convert::Infallible;
@@ -111,7 +111,6 @@ impl Patterns {
         self.index.insert((self.hash(kind, glob).unwrap_or_default(), pattern.serial), Arc::clone(&pattern));
         self.kinds.fetch_or(1 << kind, SeqCst);
         self.generation.fetch_add(1, SeqCst);
-        write_then_read();
         pattern
     }
 

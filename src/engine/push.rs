@@ -5,7 +5,6 @@ use super::channel::Channel;
 use super::history::History;
 use super::log::{Append, Appended, Growth, Refused};
 use super::shared::Shared;
-use super::sync::write_then_read;
 use super::{Error, Name, Result, Timestamp};
 use std::sync::Arc;
 
@@ -91,7 +90,6 @@ impl Shared {
         let appended = channel.log.append(&how, first, rest)?;
         self.timeline.record(stamp, appended.timestamp);
         self.counters.pushed.add(appended.count as u64);
-        write_then_read();
         self.patterns.refresh(channel);
         channel.ring_readers();
         Ok(appended)

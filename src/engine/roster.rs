@@ -11,7 +11,7 @@
 //! other pushers see the same flags and make the same visit. A pusher that stalls half-way
 //! therefore hides nobody from them: when any push returns, all who were flagged have been told.
 
-use super::sync::{AtomicU64, AtomicUsize, CopyOnWrite, MODEL_CHECKING, OnceBox, Relaxed, SeqCst, write_then_read};
+use super::sync::{AtomicU64, AtomicUsize, CopyOnWrite, MODEL_CHECKING, OnceBox, Relaxed, SeqCst};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -97,7 +97,6 @@ impl<M: Send + Sync + 'static> Roster<M> {
             None => seat.index,
         };
         let _ = self.flags.fetch_update(SeqCst, SeqCst, |flags| Some(flags.wrapping_add(ONE_VERSION) | 1 << bit));
-        write_then_read();
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use super::history::History;
 use super::log::{Log, Pool};
 use super::patterns::Patterns;
 use super::stats::Counters;
-use super::sync::{AtomicU64, Relaxed, SeqCst, write_then_read};
+use super::sync::{AtomicU64, Relaxed, SeqCst};
 use super::timeline::{Timeline, nanos};
 use super::{Config, Error, Name, Result};
 use std::sync::Arc;
@@ -64,7 +64,6 @@ impl Shared {
             // A retirer reads the open slot, sees no holder, and swaps the slot. If it read before
             // we counted ourselves, then either it fails on the slot that we disturb, or we fail.
             channel.holders.fetch_add(1, SeqCst);
-            write_then_read();
             if channel.log.disturb_closing() {
                 return Ok(channel);
             }
@@ -81,7 +80,6 @@ impl Shared {
     /// Closes a channel that has no message and no holder. The caller frees its name.
     pub(crate) fn retire(&self, channel: &Channel) -> bool {
         // The last holder and the last trim both come here, and one sees what the other did.
-        write_then_read();
         let closed = channel.log.close(|end| {
             let idle = channel.holders.load(SeqCst) == 0;
             if idle {
@@ -92,7 +90,6 @@ impl Shared {
             idle
         });
         let Some(end) = closed else { return false };
-        write_then_read();
         channel.matches.withdraw(channel, end.last);
         channel.ring_readers();
         true

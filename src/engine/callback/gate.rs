@@ -4,7 +4,7 @@
 //! while there is a mark: it rubs it out and works again. Only closing waits.
 #![allow(unsafe_code)]
 
-use crate::engine::sync::{AtomicUsize, SeqCst, UnsafeCell, per_thread, wait_a_little, write_then_read};
+use crate::engine::sync::{AtomicUsize, SeqCst, UnsafeCell, per_thread, wait_a_little};
 use crossbeam_utils::Backoff;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -103,7 +103,7 @@ impl<T> Gate<T> {
             };
             match self.state.fetch_update(SeqCst, SeqCst, leave).map(leave) {
                 Ok(Some(0)) => return turn,
-                Ok(Some(BUSY)) => write_then_read(),
+                Ok(Some(BUSY)) => {}
                 _ => {
                     self.drop_value_and_leave();
                     return Turn::Close;

@@ -8,7 +8,7 @@ use super::{Subscriber, Subscription};
 use crate::engine::channel::Channel;
 use crate::engine::log::{Cursor, Next};
 use crate::engine::shared::Shared;
-use crate::engine::sync::{AtomicBool, AtomicUsize, Relaxed, Stack, write_then_read};
+use crate::engine::sync::{AtomicBool, AtomicUsize, Relaxed, Stack};
 use crate::engine::{ChannelHandle, Engine, Name, Polled, Result, Timestamp};
 use std::sync::Arc;
 
@@ -123,7 +123,6 @@ impl Shared {
         let subscription = Subscription { subscriber: Arc::clone(&waiter) as _, engine: engine.clone() };
         if must_wait {
             channel.waiters.stack.push(Arc::clone(&waiter));
-            write_then_read();
         }
         let due = !must_wait || channel.log.tail().1.sequence > waiter.sequence;
         if due && !waiter.catch_up(self) {
@@ -154,7 +153,6 @@ impl Shared {
             return;
         }
         waiters.iter().for_each(|waiter| channel.waiters.stack.push(Arc::clone(waiter)));
-        write_then_read();
         let end = channel.log.tail().1.sequence;
         waiters.into_iter().filter(|waiter| waiter.sequence < end).for_each(|waiter| self.hand_over(waiter));
     }

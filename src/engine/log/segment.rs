@@ -87,7 +87,7 @@ impl Segment {
     fn reserve(&self, words: usize, leases: u64) -> Option<(u64, Option<usize>)> {
         let backoff = Backoff::new();
         loop {
-            let state = self.state.load(Relaxed);
+            let state = self.state.load(Acquire);
             if state < ONE_LEASE {
                 return None;
             }

@@ -5,7 +5,7 @@
 //! never depends on another having finished.
 
 use crate::engine::roster::set_bits;
-use crate::engine::sync::{AtomicBool, AtomicU64, MODEL_CHECKING, SeqCst, write_then_read};
+use crate::engine::sync::{AtomicBool, AtomicU64, MODEL_CHECKING, SeqCst};
 use atomic_waker::AtomicWaker;
 use std::sync::Arc;
 use std::task::Waker;
@@ -33,7 +33,7 @@ impl Bell {
     pub(crate) fn ring(&self) {
         let mut bell = self;
         loop {
-            if MODEL_CHECKING || bell.node.bits.load(SeqCst) & bell.bit == 0 {
+            if bell.node.bits.load(SeqCst) & bell.bit == 0 {
                 bell.node.bits.fetch_or(bell.bit, SeqCst);
             }
             match &bell.node.above {
@@ -53,7 +53,6 @@ pub(super) struct Sleeper {
 
 impl Sleeper {
     pub(super) fn wake(&self) {
-        write_then_read();
         if self.asleep.load(SeqCst) && self.asleep.swap(false, SeqCst) {
             self.waker.wake();
         }
@@ -90,7 +89,6 @@ impl Bells {
     /// Moves the numbers of the bells that have rung into `rung`.
     pub(super) fn take_rung(&self, rung: &mut Vec<usize>) {
         self.take_below(0, rung);
-        write_then_read();
     }
 
     fn take_below(&self, node: usize, rung: &mut Vec<usize>) {
@@ -106,7 +104,6 @@ impl Bells {
     pub(super) fn sleep(&self, waker: &Waker) -> bool {
         self.sleeper.waker.register(waker);
         self.sleeper.asleep.store(true, SeqCst);
-        write_then_read();
         let quiet = !self.any_rung() && !self.sleeper.closed.load(SeqCst);
         if !quiet {
             self.stay_awake();

@@ -3,6 +3,8 @@
 //! Every atomic comes through here, so that loom checks the code that ships.
 
 mod cow;
+#[cfg(tmq_loom)]
+mod modelled;
 mod once_box;
 mod ordered;
 mod stack;
@@ -13,25 +15,14 @@ pub(crate) use ordered::OrderedMap;
 pub(crate) use stack::Stack;
 
 #[cfg(tmq_loom)]
-use loom as platform;
+pub(crate) use modelled::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, fence};
 #[cfg(not(tmq_loom))]
-use std as platform;
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, fence};
 
-pub(crate) use platform::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, fence};
 pub(crate) use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 /// True under loom, where thresholds shrink so that rare paths run.
 pub(crate) const MODEL_CHECKING: bool = cfg!(tmq_loom);
-
-/// Marks a place that needs a `SeqCst` write to precede the `SeqCst` reads after it.
-///
-/// The language guarantees that already. Loom does so only across a fence.
-#[inline(always)]
-pub(crate) fn write_then_read() {
-    if MODEL_CHECKING {
-        fence(SeqCst);
-    }
-}
 
 /// Stands for the synchronisation inside a collection that loom cannot see into.
 #[derive(Default)]
@@ -59,7 +50,8 @@ pub(crate) use per_thread;
 /// Gives way to another thread that this one is waiting for.
 pub(crate) fn wait_a_little(backoff: &crossbeam_utils::Backoff) {
     if MODEL_CHECKING {
-        platform::thread::yield_now();
+        #[cfg(tmq_loom)]
+        loom::thread::yield_now();
     } else if backoff.is_completed() {
         std::thread::sleep(std::time::Duration::from_micros(200));
     } else {
