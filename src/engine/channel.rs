@@ -10,24 +10,27 @@ use super::sync::{Acquire, AtomicU64, AtomicUsize, SeqCst};
 use super::{Name, Namespace, Timestamp};
 
 /// One life of a name. After it retires, a push to the name makes another, with a new `id`.
+///
+/// The fields that every push reads come first, to share cache lines.
+#[repr(C)]
 pub(crate) struct Channel {
-    pub(crate) id: u64,
-    pub(crate) namespace: Namespace,
     pub(crate) name: Box<[u8]>,
-    pub(crate) log: Log,
-    /// Earlier than all of its messages.
-    pub(crate) born: Timestamp,
+    pub(crate) namespace: Namespace,
     /// Earlier lives of the name may have had messages up to this time. 0 until first needed.
     origin: AtomicU64,
-    /// Handles and named subscriptions, which keep it from retiring.
-    pub(crate) holders: AtomicUsize,
-    /// The summed weight of the named subscriptions.
-    pub(crate) subscribers: AtomicUsize,
+    pub(crate) log: Log,
+    pub(crate) matches: Matches,
+    pub(crate) waiters: Waiters,
     pub(crate) readers: Roster<Watcher>,
     pub(crate) callbacks: Roster<Callback>,
-    pub(crate) waiters: Waiters,
-    pub(crate) matches: Matches,
+    /// The summed weight of the named subscriptions.
+    pub(crate) subscribers: AtomicUsize,
+    /// Handles and named subscriptions, which keep it from retiring.
+    pub(crate) holders: AtomicUsize,
     pub(crate) weight: Weight,
+    pub(crate) id: u64,
+    /// Earlier than all of its messages.
+    pub(crate) born: Timestamp,
 }
 
 impl Channel {

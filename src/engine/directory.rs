@@ -71,7 +71,7 @@ impl Directory {
     }
 
     /// The channel may turn out to be closed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find<'g>(&self, name: Name<'_>, guard: &'g LocalGuard<'_>) -> Option<&'g Arc<Channel>> {
         self.opaque.touch();
         let (Key(channel), ()) = self.channels.get_key_value(&Lookup(name), guard)?;

@@ -37,7 +37,7 @@ impl ChannelHandle {
     /// See [`Engine::push`].
     #[inline]
     pub fn push(&self, payload: impl AsRef<[u8]>) -> Result<Timestamp> {
-        self.engine.push_one(Target::Held(&self.channel), 0, payload.as_ref())
+        self.engine.shared().push_held(&self.channel, payload.as_ref())
     }
 
     /// See [`Engine::push_batch`].

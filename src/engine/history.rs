@@ -69,9 +69,9 @@ impl History {
     }
 
     /// Books a segment that was just linked.
-    pub(crate) fn add(&self, channel: &Arc<Channel>, lease: &Lease, segment: Arc<Segment>) {
+    pub(crate) fn add(&self, channel: &Arc<Channel>, lease: &Lease) {
         let key = (channel.id, lease.start());
-        self.segments.insert(key, (segment, Arc::clone(channel)));
+        self.segments.insert(key, (lease.header(), Arc::clone(channel)));
         // Either a trim finds the entry, or we find that the trim has been.
         fence(SeqCst);
         if channel.log.head().first() > lease.first() {

@@ -114,7 +114,8 @@ impl Engine {
         mark: u8,
         payload: impl AsRef<[u8]>,
     ) -> Result<Timestamp> {
-        self.push_one(Target::Named(channel.into()), mark, payload.as_ref())
+        let Name { namespace, bytes } = channel.into();
+        self.shared().push_named(namespace, bytes, mark, payload.as_ref())
     }
 
     /// Appends messages in order, faster than one by one. Other pushes may land between them.
@@ -122,10 +123,6 @@ impl Engine {
     /// If one is too large, none is stored. An empty batch returns what [`now`](Self::now) would.
     pub fn push_batch<'a>(&self, channel: impl Into<Name<'a>>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
         self.push_many(Target::Named(channel.into()), payloads)
-    }
-
-    fn push_one(&self, target: Target<'_>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        self.shared().push::<false>(target, mark, &[payload]).map(|receipt| receipt.timestamp)
     }
 
     fn push_many(&self, target: Target<'_>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {

@@ -3,9 +3,9 @@
 use super::callback::Fresh;
 use super::channel::Channel;
 use super::history::History;
-use super::log::{Append, Appended, Growth, Refused};
+use super::log::{Append, Growth, Lease, Refused};
 use super::shared::Shared;
-use super::{Error, Name, Result, Timestamp};
+use super::{Error, Name, Namespace, Result, Timestamp};
 use std::sync::Arc;
 
 /// What a batch came to.
@@ -25,8 +25,17 @@ pub(crate) enum Target<'a> {
 }
 
 impl Shared {
+    /// The name comes in parts because a struct would come through memory, which shows in a push.
+    pub(crate) fn push_named(&self, namespace: Namespace, bytes: &[u8], mark: u8, payload: &[u8]) -> Result<Timestamp> {
+        self.push::<false>(Target::Named(Name { namespace, bytes }), mark, &[payload]).map(|receipt| receipt.timestamp)
+    }
+
+    pub(crate) fn push_held(&self, channel: &Arc<Channel>, payload: &[u8]) -> Result<Timestamp> {
+        self.push::<false>(Target::Held(channel), 0, &[payload]).map(|receipt| receipt.timestamp)
+    }
+
     /// Pushes `payloads`, which is not empty. Counts receivers only if `COUNT`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push<const COUNT: bool>(
         &self,
         target: Target<'_>,
@@ -41,45 +50,39 @@ impl Shared {
         }
         let mut receipt = Receipt { timestamp: 0, receivers: 0 };
         while let Some((first, rest)) = payloads.split_first() {
-            let mut guard = None;
-            let channel = match target {
-                Target::Held(channel) => channel,
-                Target::Named(name) => match self.directory.find(name, guard.insert(self.directory.guard())) {
-                    Some(channel) => channel,
-                    None => {
-                        self.create(name)?;
-                        continue;
-                    }
+            let stored = match target {
+                Target::Held(channel) => self.store::<COUNT>(channel, mark, first.as_ref(), rest, &mut receipt),
+                Target::Named(name) => match self.directory.find(name, &self.directory.guard()) {
+                    Some(channel) => self.store::<COUNT>(channel, mark, first.as_ref(), rest, &mut receipt),
+                    None => Err(Refused::Closed),
                 },
             };
-            let appended = match self.store(channel, mark, first.as_ref(), rest) {
-                Ok(appended) => appended,
-                Err(Refused::OutOfMemory) => return Err(Error::OutOfMemory),
-                Err(Refused::Closed) => {
-                    self.directory.remove(channel);
-                    continue;
+            match (stored, target) {
+                (Ok((appended, unfinished)), _) => {
+                    payloads = &payloads[appended.appended()..];
+                    // Only now, because no guard is held across user code or eviction.
+                    if let Some(channel) = unfinished {
+                        self.finish(&channel, appended);
+                    }
                 }
-            };
-            payloads = &payloads[appended.count..];
-            receipt = Receipt { timestamp: appended.timestamp, receivers: if COUNT { channel.receivers() } else { 0 } };
-            if appended.new_segment.is_some() || channel.has_callbacks() {
-                // No guard is held across user code or eviction.
-                let channel = Arc::clone(channel);
-                drop(guard);
-                self.finish(&channel, appended);
+                (Err(Refused::Closed), Target::Named(name)) => self.create(name)?,
+                (Err(Refused::Closed), Target::Held(_)) => unreachable!("a held channel does not retire"),
+                (Err(Refused::OutOfMemory), _) => return Err(Error::OutOfMemory),
             }
         }
         Ok(receipt)
     }
 
-    #[inline]
-    fn store(
+    /// Appends and tells the readers. Returns the channel too if there is more to do.
+    #[inline(always)]
+    fn store<const COUNT: bool>(
         &self,
         channel: &Arc<Channel>,
         mark: u8,
         first: &[u8],
         rest: &[impl AsRef<[u8]>],
-    ) -> std::result::Result<Appended, Refused> {
+        receipt: &mut Receipt,
+    ) -> std::result::Result<(Lease, Option<Arc<Channel>>), Refused> {
         // Read after the channel was found, so it is later than any cursor given out in its absence.
         let stamp = self.timeline.stamp();
         let growth = || Growth {
@@ -88,29 +91,29 @@ impl Shared {
         };
         let how = Append { timeline: &self.timeline, pool: &self.pool, growth, earliest: stamp.earliest, mark };
         let appended = channel.log.append(&how, first, rest)?;
-        self.timeline.record(stamp, appended.timestamp);
-        self.counters.pushed.add(appended.count as u64);
+        receipt.timestamp = appended.timestamp_before(appended.last_appended() + 1);
+        self.timeline.record(stamp, receipt.timestamp);
+        self.counters.pushed.add(appended.appended() as u64);
         self.patterns.refresh(channel);
         channel.ring_readers();
-        Ok(appended)
+        if COUNT {
+            receipt.receivers = channel.receivers();
+        }
+        let unfinished = appended.began_segment() || channel.has_callbacks();
+        Ok((appended, unfinished.then(|| Arc::clone(channel))))
     }
 
-    fn finish(&self, channel: &Arc<Channel>, mut appended: Appended) {
-        let new_segment = appended.new_segment.take();
-        let grew = new_segment.is_some();
-        if let Some(segment) = new_segment {
-            self.history.add(channel, &appended.lease, segment);
+    fn finish(&self, channel: &Arc<Channel>, appended: Lease) {
+        if appended.began_segment() {
+            self.history.add(channel, &appended);
             self.drop_stub(channel);
         }
         if channel.has_callbacks() {
-            let fresh = Fresh {
-                sequence: appended.lease.first() + appended.index as u64,
-                message: appended.lease.message(appended.index),
-                count: appended.count,
-            };
-            self.run_callbacks(channel, &fresh);
+            let index = appended.last_appended();
+            let (sequence, message) = (appended.first() + index as u64, appended.message(index));
+            self.run_callbacks(channel, &Fresh { sequence, message, count: appended.appended() });
         }
-        if grew {
+        if appended.began_segment() {
             self.make_room();
         }
     }

@@ -43,10 +43,13 @@ impl Shared {
         }
     }
 
-    /// Puts a channel under `name`, unless another thread does first.
+    /// Puts a channel under `name`, which has none or a closed one, unless another thread does first.
     #[cold]
     pub(crate) fn create(&self, name: Name<'_>) -> Result<()> {
         self.directory.remove_retired();
+        if let Some(closed) = self.directory.get(name).filter(|channel| channel.log.is_closed()) {
+            self.directory.remove(&closed);
+        }
         let log = Log::new(&self.pool).ok_or(Error::OutOfMemory)?;
         let id = self.channel_ids.fetch_add(1, Relaxed);
         self.directory.insert(Channel::new(id, name, log, self.timeline.settled()));
@@ -67,7 +70,7 @@ impl Shared {
             if channel.log.disturb_closing() {
                 return Ok(channel);
             }
-            self.directory.remove(&channel);
+            self.create(name)?;
         }
     }
 

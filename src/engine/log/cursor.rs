@@ -124,6 +124,11 @@ impl Cursor {
     }
 
     fn find_segment(&mut self, index: &impl Index) {
+        let tail = index.log().newest();
+        if tail.first() <= self.sequence && self.sequence <= tail.first() + tail.known_filled() as u64 {
+            self.current = Some(tail);
+            return;
+        }
         let found = Self::seek(index, self.previous);
         if found.sequence > self.sequence {
             self.add_gap(Gap { timestamp: found.previous, missed: Some(found.sequence - self.sequence) });

@@ -55,17 +55,6 @@ pub(crate) struct Append<'a, G: Fn() -> Growth> {
     pub(crate) mark: u8,
 }
 
-/// One or more messages that went into one segment.
-pub(crate) struct Appended {
-    pub(crate) lease: Lease,
-    pub(crate) count: usize,
-    /// The slot of the last of them, and its timestamp.
-    pub(crate) index: usize,
-    pub(crate) timestamp: Timestamp,
-    /// The segment, if this append began it.
-    pub(crate) new_segment: Option<Arc<Segment>>,
-}
-
 pub(crate) enum Refused {
     Closed,
     OutOfMemory,
@@ -74,12 +63,12 @@ pub(crate) enum Refused {
 impl Log {
     /// Fails if there is no memory.
     pub(crate) fn new(pool: &Arc<Pool>) -> Option<Self> {
-        let (stub, _) = Unlinked::new(Shape::STUB, None, pool)?.link(Place::default(), 0, |_| true).ok()?;
+        let stub = Unlinked::new(Shape::STUB, None, pool)?.link(Place::default(), 0, |_| true).ok()?;
         Some(Self { head: AtomicPtr::new(stub.address()), tail: AtomicPtr::new(stub.address()) })
     }
 
     /// Tries `lease` on what `pointer`, the head or the tail, points to, until it succeeds.
-    #[inline]
+    #[inline(always)]
     fn enter<T>(pointer: &AtomicPtr<Segment>, lease: impl Fn(&Segment) -> Option<T>) -> T {
         let _guard = epoch::pin();
         loop {
@@ -95,10 +84,15 @@ impl Log {
         Self::enter(&self.head, Segment::lease)
     }
 
+    /// The last segment or the one before it.
+    fn newest(&self) -> Lease {
+        Self::enter(&self.tail, Segment::lease)
+    }
+
     /// The last segment, and where it ends.
     pub(crate) fn tail(&self) -> (Lease, End) {
         loop {
-            let tail = Self::enter(&self.tail, Segment::lease);
+            let tail = self.newest();
             let end = tail.end();
             match end.slot {
                 Slot::Link { address } => self.move_tail(&tail, address),
@@ -127,16 +121,16 @@ impl Log {
     }
 
     /// Appends `first`, and as many of `rest` as go into the same segment without a struggle.
-    #[inline]
+    /// The lease says which they are.
+    #[inline(always)]
     pub(crate) fn append<G: Fn() -> Growth>(
         &self,
         how: &Append<'_, G>,
         first: &[u8],
         rest: &[impl AsRef<[u8]>],
-    ) -> Result<Appended, Refused> {
-        let mut appended = self.append_one(how, first)?;
+    ) -> Result<Lease, Refused> {
+        let mut lease = self.append_one(how, first)?;
         for payload in rest {
-            let lease = &mut appended.lease;
             let Some(record) = lease.add_record(how.mark, payload.as_ref()) else { break };
             let end = lease.end();
             let Slot::Open { floor } = end.slot else { break };
@@ -144,14 +138,12 @@ impl Log {
             if !(lease.can_commit(&end, timestamp) && lease.commit(&end, record, timestamp)) {
                 break;
             }
-            (appended.index, appended.timestamp) = (end.index, timestamp);
-            appended.count += 1;
         }
-        Ok(appended)
+        Ok(lease)
     }
 
-    #[inline]
-    fn append_one<G: Fn() -> Growth>(&self, how: &Append<'_, G>, payload: &[u8]) -> Result<Appended, Refused> {
+    #[inline(always)]
+    fn append_one<G: Fn() -> Growth>(&self, how: &Append<'_, G>, payload: &[u8]) -> Result<Lease, Refused> {
         // Kept across lost races: a large message that was copied for each would never win one.
         let mut next_segment = None;
         let backoff = Backoff::new();
@@ -167,7 +159,7 @@ impl Log {
                 let timestamp = if how.earliest > floor { how.earliest } else { how.timeline.after(floor) };
                 if let Some(record) = record.filter(|_| lease.can_commit(&end, timestamp)) {
                     if lease.commit(&end, record, timestamp) {
-                        return Ok(Appended { lease, count: 1, index: end.index, timestamp, new_segment: None });
+                        return Ok(lease);
                     }
                     backoff.spin();
                 } else if let Some(appended) = self.roll(how, &lease, &end, timestamp, payload, &mut next_segment)? {
@@ -187,7 +179,7 @@ impl Log {
         timestamp: Timestamp,
         payload: &[u8],
         prepared: &mut Option<Unlinked>,
-    ) -> Result<Option<Appended>, Refused> {
+    ) -> Result<Option<Lease>, Refused> {
         let next = match prepared.take() {
             Some(next) => next,
             None => {
@@ -195,22 +187,10 @@ impl Log {
                 Unlinked::new(shape, Some((how.mark, payload)), how.pool).ok_or(Refused::OutOfMemory)?
             }
         };
-        Ok(match self.link(tail, end, next, timestamp) {
-            Ok((lease, segment)) => Some(Appended { lease, count: 1, index: 0, timestamp, new_segment: Some(segment) }),
-            Err(next) => {
-                *prepared = Some(next);
-                None
-            }
-        })
+        Ok(self.link(tail, end, next, timestamp).map_err(|next| *prepared = Some(next)).ok())
     }
 
-    fn link(
-        &self,
-        tail: &Lease,
-        end: &End,
-        next: Unlinked,
-        start: Timestamp,
-    ) -> Result<(Lease, Arc<Segment>), Unlinked> {
+    fn link(&self, tail: &Lease, end: &End, next: Unlinked, start: Timestamp) -> Result<Lease, Unlinked> {
         let Slot::Open { floor } = end.slot else { return Err(next) };
         let place = Place { ordinal: tail.place().ordinal + 1, first: end.sequence, previous: end.last, start };
         next.link(place, floor, |next| {
@@ -271,7 +251,7 @@ impl Log {
             _ if head.is_stub() => return false,
             _ => {
                 let stub = Unlinked::new(Shape::STUB, None, pool);
-                let Some(Ok((stub, _))) = stub.map(|stub| self.link(head, end, stub, end.last)) else { return false };
+                let Some(Ok(stub)) = stub.map(|stub| self.link(head, end, stub, end.last)) else { return false };
                 stub.address().expose_provenance()
             }
         };

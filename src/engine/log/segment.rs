@@ -25,19 +25,24 @@ const FIELD_BITS: u32 = OFFSET_BITS + 1;
 const FIELD: u64 = (1 << FIELD_BITS) - 1;
 const ONE_APPENDED: u64 = 1 << FIELD_BITS;
 const ONE_LEASE: u64 = 1 << (2 * FIELD_BITS);
+const BEGAN: u64 = 1 << (2 * FIELD_BITS);
 
+/// The fields that readers use, from `place.first` on, are a cache line away from `state`, which pushers keep writing.
+#[repr(C)]
 pub(crate) struct Segment {
     /// `leases:34 appended:15 reserved:15`. `reserved` counts words of record room. `appended`
     /// counts messages whose pusher has let go, so the first open slot is no earlier. Once `leases`
     /// is 0 it stays 0.
     state: AtomicU64,
-    body: Body,
-    capacity: usize,
     /// Words of records that can be reserved.
     room: usize,
-    pub(super) place: Place,
     /// This header, as `Arc::into_raw` gave it. `retire` takes that count back.
     address: NonNull<Segment>,
+    body: Body,
+    pub(super) place: Place,
+    slots: NonNull<AtomicU64>,
+    records: NonNull<u64>,
+    capacity: usize,
 }
 
 // SAFETY: the body is shared only through leases. Its slots are atomic, and each record is written
@@ -48,13 +53,14 @@ unsafe impl Sync for Segment {}
 
 /// Where a segment stands in its log. Fixed once it is linked.
 #[derive(Clone, Copy, Default)]
+#[repr(C)]
 pub(super) struct Place {
     /// Segments before this one.
     pub(super) ordinal: u64,
+    /// The timestamp of the last message before this one's first, or 0.
+    pub(super) previous: Timestamp,
     /// Messages before this one's first.
     pub(super) first: u64,
-    /// The timestamp of the last of those, or 0.
-    pub(super) previous: Timestamp,
     /// The timestamp of this one's first message.
     pub(super) start: Timestamp,
 }
@@ -70,6 +76,15 @@ pub(super) fn record_words(len: usize) -> usize {
     1 + len.div_ceil(8)
 }
 
+#[inline(always)]
+fn prefetch(_address: *const u64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and any address will do.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+}
+
 impl Segment {
     #[inline]
     pub(crate) fn lease(&self) -> Option<Lease> {
@@ -80,7 +95,7 @@ impl Segment {
     #[inline]
     fn lease_and_reserve(&self, words: usize) -> Option<(Lease, Option<usize>)> {
         let (state, offset) = self.reserve(words, ONE_LEASE)?;
-        Some((Lease::new(self, ((state / ONE_APPENDED) & FIELD) as usize), offset))
+        Some((Lease { segment: self.address, progress: (state / ONE_APPENDED) & FIELD }, offset))
     }
 
     #[inline]
@@ -102,19 +117,12 @@ impl Segment {
     }
 }
 
-/// Keeps a segment's messages readable. It copies what a reader needs of the header, whose cache
-/// line belongs to the pushers.
+/// Keeps a segment's messages readable. It is small enough to travel in registers.
 pub(crate) struct Lease {
     segment: NonNull<Segment>,
-    slots: NonNull<AtomicU64>,
-    records: NonNull<u64>,
-    capacity: usize,
-    first: u64,
-    start: Timestamp,
-    /// Every slot before this one holds a message.
-    known_filled: usize,
-    /// Messages appended through this lease.
-    appended: u64,
+    /// `began:1 appended:15 known_filled:15`. Every slot before `known_filled` holds a message.
+    /// `appended` counts those of this lease, and `began` says that the segment's first is one.
+    progress: u64,
 }
 
 // SAFETY: a lease is a counted reference to a `Segment`, which is `Send` and `Sync`.
@@ -144,23 +152,6 @@ impl End {
 const SLOT_WORDS: usize = size_of::<AtomicU64>().div_ceil(8);
 
 impl Lease {
-    /// The caller has counted this lease in `segment.state`.
-    #[inline]
-    fn new(segment: &Segment, known_filled: usize) -> Self {
-        let body = segment.body.start;
-        Self {
-            segment: segment.address,
-            slots: body.cast(),
-            // SAFETY: the body has this many words of slots, and the records follow.
-            records: unsafe { body.add((segment.capacity + 1) * SLOT_WORDS) },
-            capacity: segment.capacity,
-            first: segment.place.first,
-            start: segment.place.start,
-            known_filled,
-            appended: 0,
-        }
-    }
-
     /// Like [`Segment::lease`], and copies `payload` in if there is room for it.
     #[inline]
     pub(super) fn with_record(segment: &Segment, mark: u8, payload: &[u8]) -> Option<(Self, Option<Record>)> {
@@ -184,28 +175,32 @@ impl Lease {
     unsafe fn write(&self, offset: usize, mark: u8, payload: &[u8]) -> Record {
         // SAFETY: the caller's promise.
         unsafe {
-            let record = self.records.add(offset);
+            let record = self.segment().records.add(offset);
             record.write((payload.len() as u64) << 8 | u64::from(mark));
             ptr::copy_nonoverlapping(payload.as_ptr(), record.add(1).cast().as_ptr(), payload.len());
         }
+        // Segments come round through the whole history, so the next records' lines are cold.
+        let next = self.segment().records.as_ptr().wrapping_add(offset + record_words(payload.len()));
+        prefetch(next.wrapping_add(8));
+        prefetch(next.wrapping_add(16));
         Record { offset }
     }
 
     /// Makes `record`, which this lease wrote, the message at `end`, if `end` is still open.
     #[inline]
     pub(super) fn commit(&mut self, end: &End, record: Record, timestamp: Timestamp) -> bool {
-        let slot = Slot::Message { delay: timestamp - self.start, offset: record.offset };
+        let slot = Slot::Message { delay: timestamp - self.start(), offset: record.offset };
         let committed = self.replace(end, slot);
         if committed {
-            self.known_filled = end.index + 1;
-            self.appended += 1;
+            prefetch(self.segment().slots.as_ptr().wrapping_add(end.index + 8).cast());
+            self.progress = (self.progress & !FIELD) + ONE_APPENDED + end.index as u64 + 1;
         }
         committed
     }
 
     #[inline]
     pub(super) fn can_commit(&self, end: &End, timestamp: Timestamp) -> bool {
-        end.index < self.capacity && timestamp - self.start <= MAX_DELAY
+        end.index < self.segment().capacity && timestamp - self.start() <= MAX_DELAY
     }
 
     /// The one compare-and-swap that every change to a log comes down to.
@@ -216,9 +211,9 @@ impl Lease {
 
     #[inline]
     fn word(&self, index: usize) -> &AtomicU64 {
-        assert!(index <= self.capacity);
+        assert!(index <= self.segment().capacity);
         // SAFETY: the slot is in bounds and initialised, and the lease keeps the body.
-        unsafe { self.slots.add(index).as_ref() }
+        unsafe { self.segment().slots.add(index).as_ref() }
     }
 
     #[inline]
@@ -229,14 +224,14 @@ impl Lease {
     #[inline]
     pub(super) fn timestamp(&self, index: usize) -> Option<Timestamp> {
         match self.slot(index) {
-            Slot::Message { delay, .. } => Some(self.start + delay),
+            Slot::Message { delay, .. } => Some(self.start() + delay),
             _ => None,
         }
     }
 
     /// The timestamp of the message before slot `index`, or 0.
     #[inline]
-    pub(super) fn timestamp_before(&self, index: usize) -> Timestamp {
+    pub(crate) fn timestamp_before(&self, index: usize) -> Timestamp {
         let within = index.checked_sub(1).and_then(|index| self.timestamp(index));
         within.unwrap_or_else(|| self.place().previous)
     }
@@ -248,21 +243,21 @@ impl Lease {
         let Slot::Message { delay, offset } = self.slot(index) else { panic!("not a message") };
         // SAFETY: the record was complete before its slot was filled, and never changes.
         let (header, data) = unsafe {
-            let record = self.records.add(offset);
+            let record = self.segment().records.add(offset);
             let header = record.read();
             (header, slice::from_raw_parts(record.add(1).cast().as_ptr(), (header >> 8) as usize))
         };
-        Message { timestamp: self.start + delay, data, mark: header as u8 }
+        Message { timestamp: self.start() + delay, data, mark: header as u8 }
     }
 
     #[inline]
     pub(crate) fn end(&self) -> End {
-        let mut index = self.known_filled;
+        let mut index = self.known_filled();
         loop {
             match self.slot(index) {
                 Slot::Message { .. } => index += 1,
                 slot => {
-                    let (sequence, last) = (self.first + index as u64, self.timestamp_before(index));
+                    let (sequence, last) = (self.first() + index as u64, self.timestamp_before(index));
                     return End { index, slot, sequence, last };
                 }
             }
@@ -279,6 +274,7 @@ impl Lease {
         self.segment.as_ptr()
     }
 
+    #[inline]
     pub(super) fn place(&self) -> &Place {
         &self.segment().place
     }
@@ -286,16 +282,48 @@ impl Lease {
     /// The sequence number of the segment's first message.
     #[inline]
     pub(crate) fn first(&self) -> u64 {
-        self.first
+        self.place().first
     }
 
     #[inline]
     pub(crate) fn start(&self) -> Timestamp {
-        self.start
+        self.place().start
     }
 
     pub(crate) fn is_stub(&self) -> bool {
-        self.capacity == 0
+        self.segment().capacity == 0
+    }
+
+    #[inline]
+    pub(super) fn known_filled(&self) -> usize {
+        (self.progress & FIELD) as usize
+    }
+
+    /// How many messages were appended through this lease.
+    #[inline]
+    pub(crate) fn appended(&self) -> usize {
+        ((self.progress / ONE_APPENDED) & FIELD) as usize
+    }
+
+    /// The slot of the last of those.
+    #[inline]
+    pub(crate) fn last_appended(&self) -> usize {
+        self.known_filled() - 1
+    }
+
+    /// Whether this lease appended the segment's first message, and so linked it.
+    #[inline]
+    pub(crate) fn began_segment(&self) -> bool {
+        self.progress & BEGAN != 0
+    }
+
+    /// The header, counted. It does not keep the body.
+    pub(crate) fn header(&self) -> Arc<Segment> {
+        // SAFETY: the address is from `Arc::into_raw`, and a lease keeps that count.
+        unsafe {
+            Arc::increment_strong_count(self.address());
+            Arc::from_raw(self.address())
+        }
     }
 
     /// Bytes that the segment occupies.
@@ -324,14 +352,14 @@ impl Clone for Lease {
             // As `Arc` does: only leaking billions of leases gets here.
             std::process::abort();
         }
-        Self { appended: 0, ..*self }
+        Self { segment: self.segment, progress: self.progress & FIELD }
     }
 }
 
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        let change = (self.appended * ONE_APPENDED).wrapping_sub(ONE_LEASE);
+        let change = (self.appended() as u64 * ONE_APPENDED).wrapping_sub(ONE_LEASE);
         if self.segment().state.fetch_add(change, SeqCst) < 2 * ONE_LEASE {
             // SAFETY: that was the last lease.
             unsafe { retire(self.segment) }
@@ -366,19 +394,22 @@ impl Unlinked {
         // Offsets have few bits, so a segment made for one huge record takes no other.
         let (reserved, room) = if room < 1 << OFFSET_BITS { (record, room) } else { (0, 0) };
         let state = AtomicU64::new(ONE_LEASE + reserved as u64);
+        // SAFETY: the body has this many words of slots, and the records follow.
+        let (slots, records) = (body.start.cast(), unsafe { body.start.add((capacity + 1) * SLOT_WORDS) });
         let (place, address) = (Place::default(), NonNull::dangling());
-        let segment = Arc::into_raw(Arc::new(Segment { state, body, capacity, room, place, address })).cast_mut();
+        let segment = Arc::new(Segment { state, room, address, body, place, slots, records, capacity });
+        let segment = Arc::into_raw(segment).cast_mut();
         // SAFETY: header and body are ours alone, and the body is large enough.
         let lease = unsafe {
             (*segment).address = NonNull::new_unchecked(segment);
-            let mut lease = Lease::new(&*segment, 0);
+            let mut lease = Lease { segment: (*segment).address, progress: 0 };
             for index in 0..=capacity {
-                lease.slots.add(index).write(AtomicU64::new(Slot::Open { floor: 0 }.pack()));
+                slots.add(index).write(AtomicU64::new(Slot::Open { floor: 0 }.pack()));
             }
             if let Some((mark, payload)) = message {
                 let Record { offset } = lease.write(0, mark, payload);
                 lease.word(0).store(Slot::Message { delay: 0, offset }.pack(), Relaxed);
-                (lease.known_filled, lease.appended) = (1, 1);
+                lease.progress = BEGAN + ONE_APPENDED + 1;
             }
             lease
         };
@@ -386,17 +417,16 @@ impl Unlinked {
     }
 
     /// Puts the segment at `place` and calls `publish`, which says whether it is now in a log.
-    /// If so, the log has a lease, and the caller gets another and a counted header.
+    /// If so, the log has a lease, and the caller gets another.
     pub(super) fn link(
-        mut self,
+        self,
         place: Place,
         floor: Timestamp,
         publish: impl FnOnce(*mut Segment) -> bool,
-    ) -> Result<(Lease, Arc<Segment>), Self> {
+    ) -> Result<Lease, Self> {
         let address = self.lease.address();
         // SAFETY: nobody else can see the segment yet.
         unsafe { (*address).place = place };
-        (self.lease.first, self.lease.start) = (place.first, place.start);
         if self.lease.is_stub() {
             self.lease.word(0).store(Slot::Open { floor }.pack(), Relaxed);
         }
@@ -405,11 +435,6 @@ impl Unlinked {
             return Err(self);
         }
         mem::forget(for_the_log);
-        // SAFETY: `address` is from `Arc::into_raw`, and our lease keeps that count.
-        let header = unsafe {
-            Arc::increment_strong_count(address);
-            Arc::from_raw(address)
-        };
-        Ok((self.lease, header))
+        Ok(self.lease)
     }
 }
