@@ -28,5 +28,7 @@
 //! | the next messages, once | [`Engine::wait`] |
 
 mod engine;
+#[cfg(feature = "server")]
+pub mod server;
 
 pub use engine::*;

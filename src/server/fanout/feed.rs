@@ -1,0 +1,183 @@
+//! Frames that are encoded once and read by many connections, each at its own pace.
+//!
+//! A feed is a chain of blocks that only its cursors keep alive. What every cursor has passed is
+//! freed by itself, and a feed whose readers have all caught up holds no memory.
+
+use std::cell::{Cell, OnceCell, Ref, RefCell};
+use std::rc::{Rc, Weak};
+
+/// A block takes no further frame past this size.
+const BLOCK_BYTES: usize = 64 << 10;
+
+/// Orders frames across the feeds of one event loop.
+pub(super) type Order = u64;
+
+#[derive(Default)]
+pub(super) struct Feed {
+    tail: RefCell<Weak<Link>>,
+    /// Bytes ever appended.
+    end: Cell<u64>,
+}
+
+/// Apart from its block, so that a [detached](Cursor::detach) cursor can share blocks without
+/// keeping those that come later.
+struct Link {
+    block: Rc<RefCell<Block>>,
+    next: OnceCell<Rc<Link>>,
+}
+
+struct Block {
+    bytes: Vec<u8>,
+    runs: Vec<Run>,
+}
+
+/// Whole frames, between which no other feed had any.
+struct Run {
+    order: Order,
+    end: usize,
+}
+
+impl Link {
+    fn new(block: Rc<RefCell<Block>>) -> Rc<Self> {
+        Rc::new(Self { block, next: OnceCell::new() })
+    }
+}
+
+impl Drop for Link {
+    /// A loop, because a long chain would overflow the stack.
+    fn drop(&mut self) {
+        let mut next = self.next.take();
+        while let Some(mut link) = next.and_then(Rc::into_inner) {
+            next = link.next.take();
+        }
+    }
+}
+
+impl Feed {
+    /// Appends what `encode` writes, which is about `size` bytes. If `new_reader`, returns a cursor
+    /// at its start.
+    #[inline]
+    pub(super) fn append(
+        self: &Rc<Self>,
+        order: Order,
+        size: usize,
+        new_reader: bool,
+        encode: impl FnOnce(&mut Vec<u8>),
+    ) -> Option<Cursor> {
+        let tail = self.tail.borrow().upgrade();
+        let link = match tail {
+            Some(tail) if tail.block.borrow().bytes.len() + size <= BLOCK_BYTES => tail,
+            tail => self.add_block(tail, size),
+        };
+        let (offset, run) = {
+            let Block { bytes, runs } = &mut *link.block.borrow_mut();
+            let offset = bytes.len();
+            encode(bytes);
+            match runs.last_mut() {
+                Some(run) if run.order == order => run.end = bytes.len(),
+                _ => runs.push(Run { order, end: bytes.len() }),
+            }
+            self.end.set(self.end.get() + (bytes.len() - offset) as u64);
+            (offset, runs.len() - 1)
+        };
+        new_reader.then(|| {
+            let position = self.end.get() - (link.block.borrow().bytes.len() - offset) as u64;
+            Cursor { feed: Rc::clone(self), link, offset, run, position }
+        })
+    }
+
+    fn add_block(&self, tail: Option<Rc<Link>>, size: usize) -> Rc<Link> {
+        // A feed that has filled one block will likely fill the next.
+        let capacity = if tail.is_some() { size.max(BLOCK_BYTES) } else { size };
+        let link = Link::new(Rc::new(Block { bytes: Vec::with_capacity(capacity), runs: Vec::new() }.into()));
+        if let Some(tail) = tail {
+            // Small frames between large ones must not each keep a whole block.
+            let bytes = &mut tail.block.borrow_mut().bytes;
+            if bytes.len() < bytes.capacity() / 2 {
+                bytes.shrink_to_fit();
+            }
+            tail.next.get_or_init(|| Rc::clone(&link));
+        }
+        self.tail.replace(Rc::downgrade(&link));
+        link
+    }
+}
+
+/// A reader's place in a feed.
+#[derive(Clone)]
+pub(super) struct Cursor {
+    feed: Rc<Feed>,
+    link: Rc<Link>,
+    offset: usize,
+    /// At or before the run that `offset` is in.
+    run: usize,
+    /// Bytes of the feed before this place.
+    position: u64,
+}
+
+impl Cursor {
+    /// Bytes that it has yet to pass.
+    #[inline]
+    pub(super) fn lag(&self) -> usize {
+        (self.feed.end.get() - self.position) as usize
+    }
+
+    /// Those bytes, block by block.
+    pub(super) fn slices(&self) -> impl Iterator<Item = Ref<'_, [u8]>> {
+        let (mut offset, mut left) = (self.offset, self.lag());
+        std::iter::successors(Some(&self.link), |link| link.next.get()).map_while(move |link| {
+            let slice = Ref::map(link.block.borrow(), |block| &block.bytes[std::mem::take(&mut offset)..]);
+            let (len, any) = (slice.len().min(left), left > 0);
+            left -= len;
+            any.then(|| Ref::map(slice, |slice| &slice[..len]))
+        })
+    }
+
+    /// Passes `bytes`, at most its lag.
+    #[inline]
+    pub(super) fn advance(&mut self, bytes: usize) {
+        self.position += bytes as u64;
+        self.offset += bytes;
+        loop {
+            let len = self.link.block.borrow().bytes.len();
+            match self.link.next.get() {
+                Some(next) if self.offset >= len => {
+                    (self.link, self.offset, self.run) = (Rc::clone(next), self.offset - len, 0)
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// The order of the next bytes, and how many have it. The cursor must have some lag.
+    #[inline]
+    pub(super) fn next_run(&mut self) -> (Order, usize) {
+        self.advance(0);
+        let block = self.link.block.borrow();
+        while block.runs[self.run].end <= self.offset {
+            self.run += 1;
+        }
+        let run = &block.runs[self.run];
+        (run.order, (run.end - self.offset).min(self.lag()))
+    }
+
+    /// Copies `bytes`, at most those of the next run, and passes them.
+    #[inline]
+    pub(super) fn copy(&mut self, bytes: usize, to: &mut Vec<u8>) {
+        to.extend_from_slice(&self.link.block.borrow().bytes[self.offset..][..bytes]);
+        self.position += bytes as u64;
+        self.offset += bytes;
+    }
+
+    /// Leaves the feed, and keeps the next `bytes` of it to read.
+    pub(super) fn detach(&mut self, bytes: usize) {
+        let first = Link::new(Rc::clone(&self.link.block));
+        let (mut shared, mut own, mut covered) = (&self.link, &first, first.block.borrow().bytes.len() - self.offset);
+        while let Some(next) = shared.next.get().filter(|_| covered < bytes) {
+            covered += next.block.borrow().bytes.len();
+            (shared, own) = (next, own.next.get_or_init(|| Link::new(Rc::clone(&next.block))));
+        }
+        self.feed = Rc::new(Feed { tail: RefCell::default(), end: Cell::new(self.position + bytes as u64) });
+        self.link = first;
+    }
+}

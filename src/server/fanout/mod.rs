@@ -1,0 +1,331 @@
+//! One event loop's subscribers. It does no I/O.
+//!
+//! The loop is one reader of the engine. Each message is encoded once into its topic's
+//! [feed](feed), for each encoding in use. Only the subscribers that had caught up are touched: they
+//! get a cursor and join the queue of connections to write to. Those that were behind already will
+//! find the message when their turn comes, so the work per message falls as the load rises.
+
+mod feed;
+mod outbox;
+
+use super::protocol::Encoding;
+use crate::{Engine, Event, NOW, Reader, Result, Token, Topic};
+use feed::{Feed, Order};
+use foldhash::HashMap;
+use outbox::{Outbox, Pending, Reason, Scratch};
+use slab::Slab;
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+
+/// Events taken from the engine at a time.
+const BATCH: usize = 1024;
+
+pub(super) struct Fanout {
+    pub(super) reader: Reader,
+    /// By token.
+    topics: Vec<Vec<Audience>>,
+    subscriptions: Slab<Subscription>,
+    /// By connection key.
+    clients: Vec<Client>,
+    /// Connections with something to write and a socket that may take it.
+    pub(super) queue: VecDeque<usize>,
+    order: Order,
+    /// The topic whose frames have `order`.
+    ordered: Option<Token>,
+    /// Bytes of payload ever encoded, with an allowance for each frame.
+    pub(super) encoded: u64,
+    /// Connections that have missed messages. No protocol here can tell them, so they must be closed.
+    pub(super) gapped: Vec<usize>,
+    scratch: Scratch,
+}
+
+/// The subscribers of one topic that share an encoding.
+struct Audience {
+    encoding: Encoding,
+    feed: Rc<Feed>,
+    members: usize,
+    caught_up: Vec<usize>,
+}
+
+struct Subscription {
+    client: usize,
+    token: Token,
+    encoding: Encoding,
+    place: Place,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    /// Its index in its audience's `caught_up`.
+    CaughtUp(usize),
+    /// Its index in its client's `outbox.pending`.
+    Behind(usize),
+}
+
+#[derive(Default)]
+struct Client {
+    outbox: Outbox,
+    subscriptions: HashMap<Token, usize>,
+    queued: bool,
+    blocked: bool,
+}
+
+impl Client {
+    #[inline]
+    fn enqueue(&mut self, key: usize, queue: &mut VecDeque<usize>) {
+        if !self.queued && !self.blocked && !self.outbox.pending.is_empty() {
+            self.queued = true;
+            queue.push_back(key);
+        }
+    }
+}
+
+fn audience(audiences: &mut Vec<Audience>, encoding: Encoding) -> &mut Audience {
+    let index = audiences.iter().position(|audience| audience.encoding == encoding).unwrap_or_else(|| {
+        audiences.reserve_exact(1);
+        audiences.push(Audience { encoding, feed: Rc::default(), members: 0, caught_up: Vec::new() });
+        audiences.len() - 1
+    });
+    &mut audiences[index]
+}
+
+impl Fanout {
+    pub(super) fn new(engine: &Engine) -> Self {
+        Self {
+            reader: engine.reader(),
+            topics: Vec::new(),
+            subscriptions: Slab::new(),
+            clients: Vec::new(),
+            queue: VecDeque::new(),
+            order: 0,
+            ordered: None,
+            encoded: 0,
+            gapped: Vec::new(),
+            scratch: Scratch::default(),
+        }
+    }
+
+    pub(super) fn add_client(&mut self, key: usize) {
+        if self.clients.len() <= key {
+            self.clients.resize_with(key + 1, Client::default);
+        }
+    }
+
+    pub(super) fn remove_client(&mut self, key: usize) {
+        self.leave_all(key);
+        // Its key may still be in the queue, and must not get there twice for the next owner.
+        self.clients[key] = Client { queued: self.clients[key].queued, ..Client::default() };
+    }
+
+    /// Returns whether the subscription is new. Messages that were pushed before are not for it.
+    pub(super) fn subscribe(&mut self, client: usize, topic: Topic<'_>, encoding: Encoding) -> Result<bool> {
+        self.catch_up();
+        let token = self.reader.subscribe(topic, NOW)?;
+        let is_new = !self.clients[client].subscriptions.contains_key(&token);
+        if is_new {
+            self.join(client, token, encoding);
+            self.reader.set_weight(token, self.members(token));
+        }
+        Ok(is_new)
+    }
+
+    /// Returns whether there was a subscription. It still gets what a publisher was told it would.
+    pub(super) fn unsubscribe(&mut self, client: usize, topic: Topic<'_>) -> bool {
+        let token = self.reader.find(topic).filter(|token| self.clients[client].subscriptions.contains_key(token));
+        let Some(token) = token else { return false };
+        self.reader.set_weight(token, self.members(token) - 1);
+        self.catch_up();
+        self.leave(client, token);
+        self.recount(token);
+        true
+    }
+
+    /// Ends a client's subscriptions at once. What was encoded for it is still sent.
+    pub(super) fn leave_all(&mut self, client: usize) {
+        for token in self.tokens(client) {
+            self.leave(client, token);
+            self.recount(token);
+        }
+    }
+
+    pub(super) fn tokens(&self, client: usize) -> Vec<Token> {
+        self.clients[client].subscriptions.keys().copied().collect()
+    }
+
+    fn members(&self, token: Token) -> usize {
+        self.topics[token.0].iter().map(|audience| audience.members).sum()
+    }
+
+    fn recount(&mut self, token: Token) {
+        match self.members(token) {
+            0 => _ = self.reader.unsubscribe(token),
+            members => self.reader.set_weight(token, members),
+        }
+    }
+
+    fn join(&mut self, client: usize, token: Token, encoding: Encoding) {
+        if self.topics.len() <= token.0 {
+            self.topics.resize_with(token.0 + 1, Vec::new);
+        }
+        let audience = audience(&mut self.topics[token.0], encoding);
+        let place = Place::CaughtUp(audience.caught_up.len());
+        let subscription = self.subscriptions.insert(Subscription { client, token, encoding, place });
+        audience.members += 1;
+        audience.caught_up.push(subscription);
+        self.clients[client].subscriptions.insert(token, subscription);
+    }
+
+    fn leave(&mut self, client: usize, token: Token) {
+        let client = &mut self.clients[client];
+        let Some(subscription) = client.subscriptions.remove(&token) else { return };
+        let Subscription { encoding, place, .. } = self.subscriptions.remove(subscription);
+        let audience = audience(&mut self.topics[token.0], encoding);
+        audience.members -= 1;
+        match place {
+            Place::CaughtUp(index) => {
+                audience.caught_up.swap_remove(index);
+                if let Some(&moved) = audience.caught_up.get(index) {
+                    self.subscriptions[moved].place = place;
+                }
+            }
+            Place::Behind(index) => {
+                let Pending { cursor, reason } = &mut client.outbox.pending[index];
+                cursor.detach(cursor.lag());
+                *reason = Reason::Remainder;
+            }
+        }
+        self.topics[token.0].retain(|audience| audience.members > 0);
+        self.ordered = None;
+    }
+
+    /// Encodes every message whose push has returned.
+    pub(super) fn catch_up(&mut self) {
+        let Some(mut reached) = self.pump() else { return };
+        let goal = self.reader.engine().latest();
+        while reached <= goal {
+            let Some(further) = self.pump() else { return };
+            reached = further;
+        }
+    }
+
+    /// Encodes one batch. Returns the time of its last event, or `None` if there was nothing.
+    pub(super) fn pump(&mut self) -> Option<u64> {
+        let mut reached = None;
+        let mut gaps = Vec::new();
+        self.reader.try_recv(BATCH).iter().for_each(|event| {
+            let (origin, message) = match event {
+                Event::Message(origin, message) => (origin, message),
+                Event::Gap(origin, _) => {
+                    reached = reached.or(Some(0));
+                    return gaps.push(origin.token);
+                }
+            };
+            reached = Some(message.timestamp);
+            if gaps.contains(&origin.token) {
+                return;
+            }
+            if self.ordered.replace(origin.token) != Some(origin.token) {
+                self.order += 1;
+            }
+            let size = message.data.len() + origin.channel.len() + origin.pattern.map_or(0, <[u8]>::len) + 64;
+            self.encoded += size as u64;
+            for Audience { encoding, feed, caught_up, .. } in &mut self.topics[origin.token.0] {
+                let encode = |bytes: &mut Vec<u8>| encoding.encode(origin, message, bytes);
+                let Some(cursor) = feed.append(self.order, size, !caught_up.is_empty(), encode) else { continue };
+                for key in caught_up.drain(..) {
+                    let subscription = &mut self.subscriptions[key];
+                    let client = &mut self.clients[subscription.client];
+                    subscription.place = Place::Behind(client.outbox.pending.len());
+                    client.outbox.pending.push(Pending { cursor: cursor.clone(), reason: Reason::Subscription(key) });
+                    client.enqueue(subscription.client, &mut self.queue);
+                }
+            }
+        });
+        if !gaps.is_empty() {
+            self.cut_off(&gaps);
+        }
+        reached
+    }
+
+    /// Ends the subscriptions to topics with a gap, so that nothing after it reaches them.
+    #[cold]
+    fn cut_off(&mut self, gaps: &[Token]) {
+        let affected = self.subscriptions.iter().filter(|(_, subscription)| gaps.contains(&subscription.token));
+        let affected: Vec<_> = affected.map(|(_, subscription)| (subscription.client, subscription.token)).collect();
+        for (client, token) in affected {
+            self.leave(client, token);
+            self.recount(token);
+            self.gapped.push(client);
+        }
+    }
+
+    /// Puts `reply` after everything that has been encoded so far.
+    pub(super) fn reply(&mut self, client: usize, reply: &[u8]) {
+        if !reply.is_empty() {
+            (self.order, self.ordered) = (self.order + 1, None);
+            self.clients[client].outbox.add_reply(self.order, reply);
+        }
+    }
+
+    pub(super) fn has_output(&self, client: usize) -> bool {
+        !self.clients[client].outbox.pending.is_empty()
+    }
+
+    /// Bytes that a client has yet to be sent.
+    pub(super) fn lag(&self, client: usize) -> usize {
+        self.clients[client].outbox.lag()
+    }
+
+    /// Those of them that are replies.
+    pub(super) fn reply_lag(&self, client: usize) -> usize {
+        self.clients[client].outbox.reply_lag()
+    }
+
+    /// Gives up all of a client's output but the frames that are partly written.
+    pub(super) fn cut_short(&mut self, client: usize) {
+        self.leave_all(client);
+        self.clients[client].outbox.cut_short();
+    }
+
+    pub(super) fn next_in_queue(&mut self) -> Option<usize> {
+        self.queue.pop_front().inspect(|&client| self.clients[client].queued = false)
+    }
+
+    pub(super) fn is_blocked(&self, client: usize) -> bool {
+        self.clients[client].blocked
+    }
+
+    pub(super) fn unblock(&mut self, key: usize) {
+        self.clients[key].blocked = false;
+        self.clients[key].enqueue(key, &mut self.queue);
+    }
+
+    /// Makes one write to a client, if it has output and is not blocked. Queues it if more is left.
+    pub(super) fn write(
+        &mut self,
+        key: usize,
+        write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let client = &mut self.clients[key];
+        if client.blocked || client.outbox.pending.is_empty() {
+            return Ok(0);
+        }
+        let written = client.outbox.write(&mut self.scratch, write);
+        client.blocked = written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        client.outbox.drop_finished(|key, index| {
+            let subscription = &mut self.subscriptions[key];
+            subscription.place = index.map_or_else(
+                || {
+                    let caught_up =
+                        &mut audience(&mut self.topics[subscription.token.0], subscription.encoding).caught_up;
+                    caught_up.push(key);
+                    Place::CaughtUp(caught_up.len() - 1)
+                },
+                Place::Behind,
+            );
+        });
+        client.enqueue(key, &mut self.queue);
+        written
+    }
+}

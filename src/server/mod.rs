@@ -1,0 +1,114 @@
+//! Serves an engine to network clients, on one `mio` event loop for each core.
+
+mod connection;
+mod event_loop;
+mod fanout;
+mod listener;
+mod options;
+mod pressure;
+mod protocol;
+mod redis;
+mod shared;
+
+pub use options::{EngineOptions, Options, parse_address, parse_duration};
+
+use crate::Engine;
+use crate::engine::sys;
+use event_loop::{DOOR, EventLoop};
+use listener::Listener;
+use pressure::Pressure;
+use shared::{Door, Shared};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::thread::{self, JoinHandle};
+
+/// The most that publishers may be ahead of the slowest event loop.
+const MAX_WINDOW: usize = 8 << 20;
+
+/// A running server. Dropping it closes its connections and waits for its threads.
+pub struct Server {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    addresses: Vec<SocketAddr>,
+}
+
+impl Server {
+    /// Binds the listeners and starts the event loops.
+    pub fn start(engine: &Engine, mut options: Options) -> io::Result<Self> {
+        if options.listen.is_empty() {
+            options.listen.push((Ipv4Addr::LOCALHOST, 6379).into());
+        }
+        let mut listeners = options
+            .listen
+            .iter()
+            .map(|&address| Listener::bind(address, "--listen"))
+            .collect::<io::Result<Vec<_>>>()?;
+        let loops = options.threads.map_or_else(thread::available_parallelism, Ok)?.get();
+        let polls = (0..loops).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
+        let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
+        let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
+        EventLoop::register(&polls[0], &listeners)?;
+        let window = MAX_WINDOW.min(engine.config().max_memory / 8).min(options.max_lag / 8);
+        let shared = Arc::new(Shared {
+            engine: engine.clone(),
+            pressure: Pressure::new(window, &doors),
+            stopping: false.into(),
+            slow_subscribers: 0.into(),
+            options,
+            doors,
+        });
+        let addresses = listeners.iter().map(|listener| listener.address).collect();
+        let mut server = Self { shared, threads: Vec::new(), addresses };
+        for (index, poll) in polls.into_iter().enumerate() {
+            let (shared, listeners) = (Arc::clone(&server.shared), std::mem::take(&mut listeners));
+            server.threads.push(sys::spawn_deaf(&format!("tmq-loop-{index}"), move || {
+                // A server with a loop missing would leave its clients waiting, so all go together.
+                let _stop = StopAll(&shared);
+                if let Err(error) = EventLoop::new(index, Arc::clone(&shared), poll, listeners).run() {
+                    log::error!("the server is stopping, because an event loop failed: {error}");
+                }
+            })?);
+        }
+        Ok(server)
+    }
+
+    /// Where it speaks the Redis protocol. A port of 0 has been replaced by the real one.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// How many event loops it runs.
+    pub fn threads(&self) -> usize {
+        self.shared.doors.len()
+    }
+
+    /// Subscribers that were closed for being too far behind.
+    pub fn slow_subscribers(&self) -> u64 {
+        self.shared.slow_subscribers.load(Relaxed)
+    }
+
+    /// Blocks for as long as the server runs, which is until an event loop fails.
+    pub fn wait(&mut self) {
+        self.threads.drain(..).for_each(|thread| _ = thread.join());
+    }
+}
+
+struct StopAll<'a>(&'a Shared);
+
+impl Drop for StopAll<'_> {
+    fn drop(&mut self) {
+        self.0.stopping.store(true, SeqCst);
+        self.0.doors.iter().for_each(|door| door.knock());
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        drop(StopAll(&self.shared));
+        // A callback that a client's publish ran may be what is dropping the server.
+        self.threads.retain(|thread| thread.thread().id() != thread::current().id());
+        self.wait();
+    }
+}

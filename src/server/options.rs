@@ -1,0 +1,95 @@
+//! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
+
+use crate::Config;
+use clap::Args;
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+/// A server's own settings.
+#[derive(Args, Debug, Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Where to speak the Redis protocol; may be repeated [default: 127.0.0.1:6379]
+    #[arg(long, env = "TMQ_LISTEN", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
+    pub listen: Vec<SocketAddr>,
+
+    /// Event loops to run [default: one for each available core]
+    #[arg(long, env = "TMQ_THREADS", value_name = "N", value_parser = parse_threads)]
+    pub threads: Option<NonZeroUsize>,
+
+    /// Close a subscriber that is further behind than this
+    #[arg(long, env = "TMQ_MAX_LAG", value_name = "SIZE", default_value = "64MiB", value_parser = parse_lag)]
+    pub max_lag: usize,
+}
+
+/// The settings of the engine under a server.
+#[derive(Args, Debug, Clone)]
+pub struct EngineOptions {
+    /// How long a message can be replayed
+    #[arg(long, env = "TMQ_MAX_AGE", value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
+    max_age: Duration,
+
+    /// Memory for history, with its channels and index
+    #[arg(long, env = "TMQ_MAX_MEMORY", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
+    max_memory: usize,
+
+    /// The longest message
+    #[arg(long, env = "TMQ_MAX_MESSAGE", value_name = "SIZE", default_value = "32MiB", value_parser = parse_size)]
+    max_message: usize,
+
+    /// The longest channel name
+    #[arg(long, env = "TMQ_MAX_NAME", value_name = "SIZE", default_value = "4KiB", value_parser = parse_size)]
+    max_name: usize,
+
+    /// The longest pattern
+    #[arg(long, env = "TMQ_MAX_PATTERN", value_name = "SIZE", default_value = "1KiB", value_parser = parse_size)]
+    max_pattern: usize,
+}
+
+impl From<EngineOptions> for Config {
+    fn from(options: EngineOptions) -> Self {
+        let EngineOptions { max_age, max_memory, max_message, max_name, max_pattern } = options;
+        Self { max_age, max_memory, max_message, max_name, max_pattern, ..Self::default() }
+    }
+}
+
+/// As in Redis's configuration, `mb` is 1024 × 1024.
+fn parse_size(text: &str) -> Result<usize, String> {
+    let size =
+        parse_size::Config::new().with_binary().parse_size(text.trim()).ok().and_then(|size| size.try_into().ok());
+    size.ok_or_else(|| "expected a size such as 4096, 512KiB or 64mb".into())
+}
+
+fn parse_lag(text: &str) -> Result<usize, String> {
+    Some(parse_size(text)?).filter(|&size| size >= 64 << 10).ok_or_else(|| "it must be at least 64KiB".into())
+}
+
+fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {
+    let threads = text.trim().parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= 1024);
+    threads.ok_or_else(|| "expected a number from 1 to 1024".into())
+}
+
+/// A time such as `500ms`, `90s` or `1h 30m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = seconds.or_else(|| humantime::parse_duration(&text).ok());
+    duration.ok_or_else(|| "expected a time such as 500ms, 90s or 1h".into())
+}
+
+/// `HOST:PORT`, or a port alone, which means loopback.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    if let Ok(port) = text.parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let expected =
+        |cause: &dyn std::fmt::Display| format!("{cause}; expected an address such as 127.0.0.1:6379 or [::1]:6379");
+    if text.starts_with(':') && !text.starts_with("::") {
+        // To some programs this means every interface, and to others loopback.
+        return Err(expected(&"the host is missing"));
+    }
+    let addresses = text.to_socket_addrs().map_err(|error| expected(&error))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| expected(&"the host has no address"))
+}
