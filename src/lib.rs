@@ -28,6 +28,7 @@
 //! | the next messages, once | [`Engine::wait`] |
 
 mod engine;
+mod ffi;
 #[cfg(feature = "server")]
 pub mod server;
 

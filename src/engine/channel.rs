@@ -3,6 +3,7 @@
 use super::callback::{Callback, Waiters};
 use super::history::Weight;
 use super::log::{End, Log};
+use super::name::Label;
 use super::patterns::Matches;
 use super::reader::Watcher;
 use super::roster::Roster;
@@ -14,7 +15,7 @@ use super::{Name, Namespace, Timestamp};
 /// The fields that every push reads come first, to share cache lines.
 #[repr(C)]
 pub(crate) struct Channel {
-    pub(crate) name: Box<[u8]>,
+    pub(crate) name: Label,
     pub(crate) namespace: Namespace,
     /// Earlier lives of the name may have had messages up to this time. 0 until first needed.
     origin: AtomicU64,
@@ -38,7 +39,7 @@ impl Channel {
         Self {
             id,
             namespace: name.namespace,
-            name: name.bytes.into(),
+            name: Label::new(name.bytes),
             log,
             born,
             origin: AtomicU64::new(0),

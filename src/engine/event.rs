@@ -1,5 +1,7 @@
 //! What subscribers receive.
 
+use super::Namespace;
+
 /// Nanoseconds since the Unix epoch. Every timestamp that the engine gives out is also a cursor:
 /// reading since it yields exactly the later messages.
 pub type Timestamp = u64;
@@ -19,9 +21,11 @@ pub enum Event<'a> {
     Gap(Origin<'a>, Gap),
 }
 
-/// Where an event came from.
+/// Where an event came from. In memory, a zero byte follows the channel and the pattern.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Origin<'a> {
+    /// Where the channel's name lives.
+    pub namespace: Namespace,
     /// The channel. It is empty in a pattern's gap that concerns channels which are gone.
     pub channel: &'a [u8],
     /// The pattern that was subscribed to, if it was one.

@@ -37,7 +37,13 @@ impl ChannelHandle {
     /// See [`Engine::push`].
     #[inline]
     pub fn push(&self, payload: impl AsRef<[u8]>) -> Result<Timestamp> {
-        self.engine.shared().push_held(&self.channel, payload.as_ref())
+        self.push_marked(0, payload)
+    }
+
+    /// See [`Engine::push_marked`].
+    #[inline]
+    pub fn push_marked(&self, mark: u8, payload: impl AsRef<[u8]>) -> Result<Timestamp> {
+        self.engine.shared().push_held(&self.channel, mark, payload.as_ref())
     }
 
     /// See [`Engine::push_batch`].

@@ -36,7 +36,7 @@ pub use event::{Event, Gap, Message, NOW, OLDEST, Origin, Timestamp, Token};
 pub use handle::ChannelHandle;
 pub use name::{Name, Namespace, Topic};
 pub use push::Receipt;
-pub use reader::{Batch, Closer, Reader};
+pub use reader::{Batch, Closer, Kept, Reader};
 pub use replay::Polled;
 pub use stats::Stats;
 pub use timeline::Clock;
@@ -202,8 +202,22 @@ impl Engine {
         since: Timestamp,
         callback: impl FnMut(Event<'_>) + Send + 'static,
     ) -> Result<Subscription> {
+        let mut subscription = None;
+        self.subscribe_announced(topic, since, callback, |announced| subscription = Some(announced))?;
+        Ok(subscription.expect("success announces"))
+    }
+
+    /// Like [`subscribe`](Self::subscribe), but hands the subscription to `announce` before the first
+    /// call, so that the callback can end it during the replay.
+    pub fn subscribe_announced<'a>(
+        &self,
+        topic: impl Into<Topic<'a>>,
+        since: Timestamp,
+        callback: impl FnMut(Event<'_>) + Send + 'static,
+        announce: impl FnOnce(Subscription),
+    ) -> Result<()> {
         self.0.workers.start_courier(&self.0.shared)?;
-        Callback::subscribe(self, topic.into(), since, Box::new(callback))
+        Callback::subscribe(self, topic.into(), since, Box::new(callback), announce)
     }
 
     /// Calls `callback` once, with up to `limit` messages after the cursor `since`: at once if there
@@ -215,8 +229,23 @@ impl Engine {
         limit: usize,
         callback: impl FnOnce(&Polled) + Send + 'static,
     ) -> Result<Subscription> {
+        let mut subscription = None;
+        self.wait_announced(channel, since, limit, callback, |announced| subscription = Some(announced))?;
+        Ok(subscription.expect("success announces"))
+    }
+
+    /// Like [`wait`](Self::wait), but hands the subscription to `announce` before the call.
+    pub fn wait_announced<'a>(
+        &self,
+        channel: impl Into<Name<'a>>,
+        since: Timestamp,
+        limit: usize,
+        callback: impl FnOnce(&Polled) + Send + 'static,
+        announce: impl FnOnce(Subscription),
+    ) -> Result<()> {
         self.0.workers.start_courier(&self.0.shared)?;
-        self.shared().wait(self, channel.into(), since, limit, Box::new(callback))
+        self.shared().wait(self.channel(channel)?, since, limit, Box::new(callback), announce);
+        Ok(())
     }
 
     /// A reader that follows nothing yet.
@@ -243,7 +272,7 @@ impl Engine {
             let first = channel.log.head().first();
             ChannelInfo {
                 namespace: channel.namespace,
-                name: channel.name.clone(),
+                name: (*channel.name).into(),
                 subscribers: channel.subscribers.load(SeqCst),
                 messages: channel.log.tail().1.sequence - first,
                 bytes: history::History::weight(&channel),

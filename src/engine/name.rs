@@ -53,3 +53,23 @@ impl<'a, T: Into<Name<'a>>> From<T> for Topic<'a> {
         Self::Channel(name.into())
     }
 }
+
+/// A stored name or glob. A zero byte follows it in memory, so a binding can lend it as a C string.
+pub(crate) struct Label(Box<[u8]>);
+
+impl Label {
+    pub(crate) const EMPTY: &[u8] = b"\0".split_at(0).0;
+
+    pub(crate) fn new(bytes: &[u8]) -> Self {
+        Self([bytes, &[0]].concat().into())
+    }
+}
+
+impl std::ops::Deref for Label {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.split_last().map_or(Self::EMPTY, |(_, bytes)| bytes)
+    }
+}

@@ -10,6 +10,7 @@
 
 use super::callback::Callback;
 use super::channel::Channel;
+use super::name::Label;
 use super::reader::Bell;
 use super::sync::{AtomicBool, AtomicU64, AtomicUsize, CopyOnWrite, OrderedMap, SeqCst, fence};
 use super::{Name, Namespace, Timestamp, glob, roster::set_bits};
@@ -19,7 +20,7 @@ use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 pub(crate) struct Pattern {
-    pub(crate) glob: Box<[u8]>,
+    pub(crate) glob: Label,
     /// The generation that it began.
     serial: u64,
     pub(crate) weight: AtomicUsize,
@@ -97,7 +98,7 @@ impl Patterns {
     pub(crate) fn add(&self, glob: &[u8], bell: Bell, callback: Option<Weak<Callback>>) -> Arc<Pattern> {
         let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
         let pattern = Arc::new(Pattern {
-            glob: glob.into(),
+            glob: Label::new(glob),
             serial: self.generation.load(SeqCst) + 1,
             weight: AtomicUsize::new(1),
             closed: AtomicBool::new(false),

@@ -30,8 +30,8 @@ impl Shared {
         self.push::<false>(Target::Named(Name { namespace, bytes }), mark, &[payload]).map(|receipt| receipt.timestamp)
     }
 
-    pub(crate) fn push_held(&self, channel: &Arc<Channel>, payload: &[u8]) -> Result<Timestamp> {
-        self.push::<false>(Target::Held(channel), 0, &[payload]).map(|receipt| receipt.timestamp)
+    pub(crate) fn push_held(&self, channel: &Arc<Channel>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
+        self.push::<false>(Target::Held(channel), mark, &[payload]).map(|receipt| receipt.timestamp)
     }
 
     /// Pushes `payloads`, which is not empty. Counts receivers only if `COUNT`.

@@ -37,7 +37,7 @@ const ACCEPTS_PER_TURN: usize = 64;
 /// up a trickle.
 const TRICKLE_BYTES: usize = 2048;
 /// How long a closing connection has to take its last bytes.
-const CLOSING_TIME: Duration = Duration::from_secs(10);
+const CLOSING_TIME: Duration = Duration::from_secs(5);
 /// After an error such as running out of descriptors, no event says when to try again.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -56,6 +56,7 @@ pub(super) struct EventLoop {
     /// Connections whose sockets are full.
     blocked: HashSet<usize>,
     deadlines: BTreeSet<(Instant, usize)>,
+    stopping: bool,
     congested: bool,
     /// Counts spells of congestion.
     spell: u64,
@@ -106,6 +107,7 @@ impl EventLoop {
             paused: Vec::new(),
             blocked: HashSet::default(),
             deadlines: BTreeSet::new(),
+            stopping: false,
             congested: false,
             spell: 0,
             encoded_total: 0,
@@ -120,7 +122,7 @@ impl EventLoop {
     pub(super) fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(1024);
         let mut more_to_encode = false;
-        while !self.server.stopping.load(SeqCst) {
+        while !self.has_stopped() {
             let timeout = if more_to_encode { Some(Duration::ZERO) } else { self.prepare_to_wait() };
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
@@ -138,6 +140,20 @@ impl EventLoop {
             self.feel_pressure();
         }
         Ok(())
+    }
+
+    /// Once the server is stopping, each connection is sent what it is owed and then closed.
+    fn has_stopped(&mut self) -> bool {
+        if !self.stopping && self.server.stopping.load(SeqCst) {
+            self.stopping = true;
+            self.acceptor = Acceptor::default();
+            self.fanout.catch_up();
+            for key in self.connections.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+                self.begin_closing(key);
+                self.write(key);
+            }
+        }
+        self.stopping && self.connections.is_empty()
     }
 
     fn prepare_to_wait(&mut self) -> Option<Duration> {
@@ -218,6 +234,9 @@ impl EventLoop {
     }
 
     fn adopt(&mut self, socket: Socket) {
+        if self.stopping {
+            return;
+        }
         let key = self.connections.vacant_key();
         let interest = Interest::READABLE | Interest::WRITABLE;
         match self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(key), interest) {
@@ -336,7 +355,8 @@ impl EventLoop {
         };
         if connection.phase != Phase::Open && !self.fanout.has_output(key) {
             let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
-            if connection.at_end || (was_draining && connection.socket.shutdown(Shutdown::Write).is_err()) {
+            let done = connection.at_end || (self.stopping && !connection.readable);
+            if done || (was_draining && connection.socket.shutdown(Shutdown::Write).is_err()) {
                 self.close(key);
                 return written;
             }

@@ -27,7 +27,8 @@ use std::thread::{self, JoinHandle};
 /// The most that publishers may be ahead of the slowest event loop.
 const MAX_WINDOW: usize = 8 << 20;
 
-/// A running server. Dropping it closes its connections and waits for its threads.
+/// A running server. Dropping it sends subscribers what has been pushed, for up to five seconds,
+/// and then closes their connections.
 pub struct Server {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,

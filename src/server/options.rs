@@ -1,7 +1,7 @@
 //! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
 
 use crate::Config;
-use clap::Args;
+use clap::{Args, Command, FromArgMatches};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -21,6 +21,22 @@ pub struct Options {
     /// Close a subscriber that is further behind than this
     #[arg(long, env = "TMQ_MAX_LAG", value_name = "SIZE", default_value = "64MiB", value_parser = parse_lag)]
     pub max_lag: usize,
+}
+
+impl Options {
+    /// Parses flags as `tmq serve` does, for a server on an engine that already runs.
+    pub fn from_flags(flags: &[String]) -> Result<Self, String> {
+        let of_the_engine = EngineOptions::augment_args(Command::new("engine"));
+        for name in of_the_engine.get_arguments().filter_map(clap::Arg::get_long) {
+            if flags.iter().any(|flag| flag.split('=').next() == Some(&format!("--{name}"))) {
+                return Err(format!("--{name} is a setting of the engine; give it when the engine is made"));
+            }
+        }
+        let command = Self::augment_args(Command::new("tmq serve").no_binary_name(true).disable_help_flag(true));
+        let options = command.try_get_matches_from(flags).and_then(|matches| Self::from_arg_matches(&matches));
+        options
+            .map_err(|error| error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into())
+    }
 }
 
 /// The settings of the engine under a server.

@@ -68,9 +68,11 @@ impl<T> Gate<T> {
         if self.state.fetch_update(SeqCst, SeqCst, mark) == Ok(0) { self.run_inside(work) } else { Turn::Done }
     }
 
-    /// Runs `set_up` and then `work` in a gate that no other thread knows of until `set_up` tells it.
+    /// Runs `set_up` and then `work` in a gate that no pusher knows of until `set_up` tells it.
     pub(super) fn run_first(&self, set_up: impl FnOnce(&mut T), work: impl FnMut(&mut T) -> Turn) -> Turn {
-        assert_eq!(self.state.swap(BUSY, SeqCst), 0);
+        if self.state.compare_exchange(0, BUSY, SeqCst, SeqCst).is_err() {
+            return Turn::Close;
+        }
         // SAFETY: this thread set `BUSY`.
         self.value.with_mut(|value| unsafe { &mut *value }.as_mut().map(set_up));
         self.run_inside(work)

@@ -11,10 +11,10 @@ mod waiter;
 pub(crate) use stream::Callback;
 pub(crate) use waiter::Waiters;
 
+use super::Message;
 use super::channel::Channel;
 use super::shared::Shared;
 use super::sync::{AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
-use super::{Engine, Message};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
@@ -30,12 +30,11 @@ const HELPING_LIMIT: usize = if MODEL_CHECKING { 1 } else { 256 };
 #[must_use = "dropping a subscription ends it"]
 pub struct Subscription {
     subscriber: Arc<dyn Subscriber>,
-    engine: Engine,
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        self.subscriber.end(self.engine.shared());
+        self.subscriber.end();
     }
 }
 
@@ -43,7 +42,7 @@ trait Subscriber: Send + Sync {
     /// Delivers what is due. Returns false if some of it is left.
     fn catch_up(&self, shared: &Shared) -> bool;
 
-    fn end(&self, shared: &Shared);
+    fn end(&self);
 
     /// Set while the subscriber is on the courier's list.
     fn handed_over(&self) -> &AtomicBool;

@@ -41,7 +41,8 @@ impl Callback {
         topic: Topic<'_>,
         since: Timestamp,
         handler: Handler,
-    ) -> Result<Subscription> {
+        announce: impl FnOnce(Subscription),
+    ) -> Result<()> {
         let shared = engine.shared();
         shared.config.check_topic(topic)?;
         let (source, position) = match topic {
@@ -53,6 +54,7 @@ impl Callback {
             position: AtomicU64::new(position),
             handed_over: AtomicBool::new(false),
         });
+        announce(Subscription { subscriber: Arc::clone(&callback) as _ });
         let join = |(source, _): &mut (Source, Handler)| match source {
             Source::Channel(followed) => {
                 let callbacks = &followed.handle.channel.callbacks;
@@ -69,7 +71,7 @@ impl Callback {
         if callback.gate.run_first(join, |subscriber| delivery.turn(subscriber, None)) == Turn::Unfinished {
             shared.hand_over(Arc::clone(&callback) as _);
         }
-        Ok(Subscription { subscriber: callback, engine: engine.clone() })
+        Ok(())
     }
 
     fn follow(engine: &Engine, name: Name<'_>, since: Timestamp) -> Result<(Source, u64)> {
@@ -121,7 +123,8 @@ impl Delivery<'_> {
     #[inline]
     fn channel(&mut self, followed: &mut Followed, handler: &mut Handler, fresh: Option<&Fresh<'_>>) -> Turn {
         let Followed { handle, cursor, .. } = followed;
-        let origin = Origin { channel: &handle.channel.name, pattern: None, token: Token::default() };
+        let Name { namespace, bytes: channel } = handle.channel.name();
+        let origin = Origin { namespace, channel, pattern: None, token: Token::default() };
         let turn = match fresh {
             // The usual case needs no look at the log. Any later message has a pusher of its own,
             // who has yet to try the gate: had it been inside, it would have delivered this one.
@@ -184,7 +187,7 @@ impl Subscriber for Callback {
         self.deliver(shared, None, HELPING_LIMIT)
     }
 
-    fn end(&self, _: &Shared) {
+    fn end(&self) {
         self.gate.close();
     }
 

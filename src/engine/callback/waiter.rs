@@ -9,7 +9,7 @@ use crate::engine::channel::Channel;
 use crate::engine::log::{Cursor, Next};
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicBool, AtomicUsize, Relaxed, Stack};
-use crate::engine::{ChannelHandle, Engine, Name, Polled, Result, Timestamp};
+use crate::engine::{ChannelHandle, Polled, Timestamp};
 use std::sync::Arc;
 
 type Handler = Box<dyn FnOnce(&Polled) + Send>;
@@ -78,7 +78,7 @@ impl Subscriber for Waiter {
         self.try_fire(shared, &mut None) != Turn::Unfinished
     }
 
-    fn end(&self, _: &Shared) {
+    fn end(&self) {
         self.gate.close();
     }
 
@@ -103,13 +103,12 @@ impl Drop for Pending {
 impl Shared {
     pub(crate) fn wait(
         &self,
-        engine: &Engine,
-        name: Name<'_>,
+        mut handle: ChannelHandle,
         since: Timestamp,
         limit: usize,
         handler: Handler,
-    ) -> Result<Subscription> {
-        let mut handle = engine.channel(name)?;
+        announce: impl FnOnce(Subscription),
+    ) {
         let channel = Arc::clone(&handle.channel);
         let mut cursor = self.start(&channel, since);
         let must_wait = cursor.peek(&self.history.of(&channel)) == Next::End;
@@ -120,7 +119,7 @@ impl Shared {
             gate: Gate::new(Pending { handle, cursor, limit: limit.max(1), handler: Some(handler) }),
             handed_over: AtomicBool::new(false),
         });
-        let subscription = Subscription { subscriber: Arc::clone(&waiter) as _, engine: engine.clone() };
+        announce(Subscription { subscriber: Arc::clone(&waiter) as _ });
         if must_wait {
             channel.waiters.stack.push(Arc::clone(&waiter));
         }
@@ -128,7 +127,6 @@ impl Shared {
         if due && !waiter.catch_up(self) {
             self.hand_over(waiter);
         }
-        Ok(subscription)
     }
 
     pub(super) fn fire_waiters(&self, channel: &Channel) {

@@ -5,7 +5,7 @@ mod bell;
 mod pattern;
 mod sources;
 
-pub use batch::Batch;
+pub use batch::{Batch, Kept};
 pub(crate) use bell::Bell;
 pub(crate) use sources::Watcher;
 

@@ -1,0 +1,87 @@
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+CARGO ?= cargo
+OBJCOPY ?= objcopy
+
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+MAJOR := $(firstword $(subst ., ,$(VERSION)))
+SONAME := libtmq.so.$(MAJOR)
+SYSTEM_LIBS := -lpthread -ldl -lm
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
+DIST := $(TARGET)/dist
+SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
+
+.PHONY: all install uninstall header test tools lint loom sanitize
+.DELETE_ON_ERROR:
+
+all: $(DIST)/libtmq.a $(DIST)/libtmq.so.$(VERSION)
+
+# A file of its own, so that `sudo make install` after `make` does not need cargo.
+$(DIST)/cargo.a: $(SOURCES)
+	$(CARGO) build --release --locked
+	mkdir -p $(DIST)
+	cp $(RELEASE)/tmq $(DIST)/tmq
+	cp $(RELEASE)/libtmq.a $@
+
+# One object that exports tmq_* alone, so that it can be linked beside any other Rust library.
+$(DIST)/tmq.o: $(DIST)/cargo.a include/tmq.h
+	$(LD) -r --gc-sections --force-group-allocation -S -o $@ $< \
+		$$(grep -v '^ *\(//\|\*\)' include/tmq.h | grep -o 'tmq_[a-z_]*(' | sed 's/\(.*\)(/-u \1/')
+	$(OBJCOPY) --wildcard --keep-global-symbol='tmq_*' --remove-section=.llvmbc --remove-section=.llvmcmd $@
+
+$(DIST)/libtmq.a: $(DIST)/tmq.o
+	rm -f $@
+	$(AR) rcs $@ $<
+
+$(DIST)/libtmq.so.$(VERSION): $(DIST)/tmq.o
+	$(CC) -shared -Wl,-soname,$(SONAME),--gc-sections,-z,defs,-z,relro,-z,now $(LDFLAGS) -o $@ $< $(SYSTEM_LIBS)
+
+FILL = sed -e 's|@PREFIX@|$(abspath $(PREFIX))|' -e 's|@LIBDIR@|$(abspath $(LIBDIR))|' \
+	-e 's|@INCLUDEDIR@|$(abspath $(INCLUDEDIR))|' -e 's|@VERSION@|$(VERSION)|' -e 's|@MAJOR@|$(MAJOR)|' \
+	-e 's|@SONAME@|$(SONAME)|' -e 's|@SYSTEM_LIBS@|$(SYSTEM_LIBS)|' \
+	-e "s|@LIBDIR_TO_INCLUDEDIR@|$$(realpath -ms --relative-to=$(LIBDIR) $(INCLUDEDIR))|"
+FILLED = pkgconfig/tmq.pc cmake/tmq/tmqConfig.cmake cmake/tmq/tmqConfigVersion.cmake
+
+install: all
+	install -D -m 755 -t "$(DESTDIR)$(BINDIR)" $(DIST)/tmq
+	install -D -m 644 -t "$(DESTDIR)$(INCLUDEDIR)" include/tmq.h include/tmq.hpp
+	install -D -m 644 -t "$(DESTDIR)$(LIBDIR)" $(DIST)/libtmq.a
+	install -m 755 -t "$(DESTDIR)$(LIBDIR)" $(DIST)/libtmq.so.$(VERSION)
+	ln -sf libtmq.so.$(VERSION) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libtmq.so"
+	for file in $(FILLED); do \
+		$(FILL) bindings/c/$${file##*/}.in | install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$$file" || exit; \
+	done
+
+uninstall:
+	rm -f "$(DESTDIR)$(BINDIR)/tmq" "$(DESTDIR)$(INCLUDEDIR)/tmq.h" "$(DESTDIR)$(INCLUDEDIR)/tmq.hpp"
+	cd "$(DESTDIR)$(LIBDIR)" && rm -f libtmq.a libtmq.so $(SONAME) libtmq.so.$(VERSION) $(FILLED)
+
+header:
+	WRITE_HEADER=1 $(CARGO) test --test header
+
+tools:
+	scripts/install-tools
+
+test: tools all
+	$(CARGO) test --locked
+	$(MAKE) loom sanitize
+	tests/install.sh
+
+lint: tools
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --no-default-features -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
+	shellcheck .ci/run scripts/* tests/*.sh
+
+loom:
+	RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
+
+# RUSTC_BOOTSTRAP lets the stable compiler take the sanitizer flag, so no second toolchain is needed.
+sanitize:
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address" $(CARGO) test --locked --no-default-features --test engine \
+		--target $$(rustc --print host-tuple) --target-dir $(TARGET)/sanitize

@@ -1,0 +1,51 @@
+use crate::server::*;
+use crate::support::*;
+
+fn refusal(flags: &[&str]) -> String {
+    let output = tmq().arg("serve").args(flags).output().unwrap();
+    assert!(!output.status.success());
+    text(&output.stderr)
+}
+
+#[test]
+fn a_port_in_use_names_the_flag() {
+    let server = Server::start("");
+    let message = refusal(&["--listen", &server.address.to_string()]);
+    assert!(
+        message.contains("--listen") && message.contains("in use") && message.contains(&server.address.to_string())
+    );
+}
+
+#[test]
+fn a_bad_value_names_its_flag_and_what_would_do() {
+    for (flag, value, hint) in [
+        ("--max-memory", "lots", "64mb"),
+        ("--max-memory", "1k", "at least 64 KiB"),
+        ("--max-age", "soon", "90s"),
+        ("--max-lag", "0", "at least"),
+        ("--threads", "0", "1 to 1024"),
+        ("--listen", "127.0.0.1", "127.0.0.1:6379"),
+        ("--listen", ":6379", "host is missing"),
+    ] {
+        let message = refusal(&[flag, value]);
+        assert!(message.contains(&flag[2..]) && message.contains(hint), "{message}");
+    }
+}
+
+#[test]
+fn values_work_as_people_type_them_in_flags_and_variables() {
+    for (size, age) in [("1kb", "90"), ("1 KiB", "1.5m"), (" 1K\r\n", " 60S\n"), ("1024", "1h 30min")] {
+        let variables =
+            [("TMQ_LISTEN", " localhost:0\n"), ("TMQ_THREADS", "3 "), ("TMQ_MAX_MESSAGE", size), ("TMQ_MAX_NAME", "1")];
+        let server = Server::spawn(tmq().args(["serve", "--max-name", "2", "--max-age", age]).envs(variables));
+        assert!(server.log().contains("3 threads"));
+        assert!(server.connect().call(&["PUBLISH", "ab", &"x".repeat(1025)]).ends_with("max-message allows 1024"));
+    }
+}
+
+#[test]
+fn only_the_named_listeners_open() {
+    let log = Server::start("--listen 0").log();
+    assert_eq!(log.matches("://127.0.0.1:").count(), 2);
+    assert!(!log.contains(":6379 ") && !log.ends_with(":6379"));
+}

@@ -1,0 +1,141 @@
+//! Floods, and subscribers that do not keep up.
+
+use crate::server::*;
+use crate::support::*;
+use std::io::Read;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread;
+
+#[test]
+fn one_subscriber_that_never_reads_is_closed_and_ten_others_get_a_gigabyte() {
+    const SIZE: usize = 64 << 10;
+    const COUNT: u64 = 1 << 14;
+    let server = Server::start("--threads 2");
+    let mut stalled = server.subscriber("a");
+    let received = [const { AtomicU64::new(0) }; 10];
+    thread::scope(|scope| {
+        for received in &received {
+            let mut client = server.subscriber("a");
+            scope.spawn(move || {
+                for n in 0..COUNT {
+                    let payload = client.payload();
+                    assert!(payload.len() == SIZE && payload[8..16] == n.to_le_bytes());
+                    received.store(n, SeqCst);
+                }
+            });
+        }
+        let mut publisher = server.connect();
+        for n in 0..COUNT {
+            // Readers that are merely short of a core must not pass the lag limit too.
+            eventually("the ten read on", || received.iter().all(|received| received.load(SeqCst) + 256 > n));
+            publisher.send(publish("a", &numbered(0, n, SIZE)));
+            let receivers = publisher.reply();
+            assert!(receivers == "10" || (receivers == "11" && n < 2000));
+        }
+    });
+    assert_eq!(server.log().matches("--max-lag").count(), 1);
+    assert!(server.megabytes("VmHWM") < 450.0, "{} MB", server.megabytes("VmHWM"));
+    assert!(std::iter::from_fn(|| stalled.frame()).count() < 500);
+}
+
+#[test]
+fn a_subscriber_past_its_lag_is_closed_between_frames() {
+    let server = Server::start("--max-lag 1mb");
+    let (mut stalled, mut publisher) = (server.subscriber("a"), server.connect());
+    let frame_len = request(&[&b"message"[..], b"a", &[0; 9999]]).len();
+    while publisher.call(&["PUBLISH", "a", &"x".repeat(9999)]) == "1" {}
+    let mut rest = Vec::new();
+    stalled.0.read_to_end(&mut rest).unwrap();
+    assert!(!rest.is_empty() && rest.len() % frame_len == 0);
+}
+
+#[test]
+fn two_thousand_paused_subscribers_share_their_backlog() {
+    allow_many_files();
+    let server = Server::start("--threads 2");
+    let mut subscribers: Vec<_> = (0..2000).map(|_| server.subscriber("a")).collect();
+    let (mut publisher, before) = (server.connect(), server.megabytes("VmRSS"));
+    for n in 0..100 {
+        publisher.send(publish("a", &numbered(0, n, 5000)));
+        assert_eq!(publisher.reply(), "2000");
+    }
+    // Each then leaves with most of it unsent, which must not cost a copy either.
+    subscribers.iter_mut().for_each(|client| client.send("PING\r\nUNSUBSCRIBE\r\n"));
+    for client in &mut subscribers {
+        let mut seen = Sequences::default();
+        (0..100).for_each(|_| seen.see(&client.payload()));
+        assert_eq!((client.reply(), client.reply()), ("[pong ]".into(), "[unsubscribe a 0]".into()));
+    }
+    assert!(server.megabytes("VmHWM") < before + 8.0, "{before} MB to {}", server.megabytes("VmHWM"));
+}
+
+/// Sends `chunks` while another thread reads the replies.
+pub fn pipeline(server: &Server, chunks: impl Iterator<Item = Vec<u8>>) {
+    let mut client = server.connect();
+    let mut replies = client.0.get_ref().try_clone().unwrap();
+    let reading = thread::spawn(move || std::io::copy(&mut replies, &mut std::io::sink()).unwrap());
+    chunks.for_each(|chunk| client.send(chunk));
+    client.send("QUIT\r\n");
+    reading.join().unwrap();
+}
+
+#[test]
+fn a_flood_of_tiny_messages_levels_off_at_the_limit() {
+    let server = Server::start("--max-memory 64MiB");
+    pipeline(&server, std::iter::repeat_n(publish("a", b"12345").repeat(10_000), 1000));
+    assert!((55.0..85.0).contains(&server.megabytes("VmHWM")), "{} MB", server.megabytes("VmHWM"));
+}
+
+#[test]
+fn ten_rounds_of_new_names_do_not_pile_up() {
+    let server = Server::start("--max-memory 16MiB");
+    let peaks = (0..10).map(|round| {
+        let publishes = (0..50_000).flat_map(|n| publish(&format!("p{round}.{n}"), b"x"));
+        let subscriptions = (0..50_000).flat_map(|n| request(&["SUBSCRIBE", &format!("s{round}.{n}")]));
+        pipeline(&server, [publishes.collect(), subscriptions.collect()].into_iter());
+        server.megabytes("VmHWM")
+    });
+    let peaks: Vec<_> = peaks.collect();
+    assert!(peaks[9] < peaks[3] * 1.3, "{peaks:?}");
+}
+
+#[test]
+fn publishers_that_outrun_a_loop_are_slowed_and_nobody_is_dropped() {
+    const COUNT: u64 = 300_000;
+    // The log holds a twentieth of the flood, so a loop that was left behind would meet a gap.
+    let server = Server::start("--threads 2 --max-memory 1MiB --max-lag 1GiB");
+    let mut subscribers: Vec<_> = (0..40).map(|_| server.subscriber("a")).collect();
+    let chunk = |first| (first..first + 1000).flat_map(|n| publish("a", &numbered(0, n, 64))).collect();
+    pipeline(&server, (0..COUNT).step_by(1000).map(chunk));
+    for client in subscribers.iter_mut().take(2) {
+        let mut seen = Sequences::default();
+        (0..COUNT).for_each(|_| seen.see(&client.payload()));
+    }
+    assert!(!server.log().contains("closing"), "{}", server.log());
+}
+
+#[test]
+fn a_client_that_pipelines_and_never_reads_is_held_back() {
+    use std::io::Write;
+    let server = Server::start("--max-lag 2mb");
+    let (mut client, pings) = (server.connect(), request(&["PING", &"x".repeat(1000)]).repeat(1000));
+    client.0.get_ref().set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
+    assert!((0..500).any(|_| client.0.get_mut().write_all(&pings).is_err()));
+    assert!(server.megabytes("VmHWM") < 30.0 && server.connect().call(&["PING"]) == "PONG");
+    (0..3000).for_each(|_| assert_eq!(client.reply().len(), 1000));
+}
+
+#[test]
+fn a_subscriber_that_would_miss_messages_is_disconnected() {
+    let engine = engine_with_memory(1 << 20);
+    let options = tmq::server::Options::from_flags(&["--listen=127.0.0.1:0".into(), "--threads=1".into()]).unwrap();
+    let server = tmq::server::Server::start(&engine, options).unwrap();
+    let mut subscriber = Client::connect(server.addresses()[0]);
+    subscriber.call(&["SUBSCRIBE", "a"]);
+    // This runs on the event loop, which cannot read its log meanwhile.
+    let flooder = engine.clone();
+    let flood = move |_: tmq::Event<'_>| (0..10_000).for_each(|n| _ = flooder.push("a", numbered(0, n, 1000)).unwrap());
+    let _flood = engine.subscribe("go", tmq::NOW, flood).unwrap();
+    assert_eq!(Client::connect(server.addresses()[0]).call(&["PUBLISH", "go", ""]), "1");
+    assert_eq!((subscriber.reply(), server.slow_subscribers()), ("closed".into(), 1));
+}

@@ -1,0 +1,166 @@
+//! A `tmq serve` process, and a plain client for it.
+#![allow(dead_code)]
+
+use crate::support::{PATIENCE, text};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
+
+pub struct Server {
+    process: Child,
+    pub address: SocketAddr,
+    log: Arc<Mutex<String>>,
+}
+
+pub fn tmq() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_tmq"))
+}
+
+impl Server {
+    pub fn start(flags: &str) -> Self {
+        Self::spawn(tmq().args(["serve", "--listen", "127.0.0.1:0"]).args(flags.split_whitespace()))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let first = lines.next().unwrap();
+        let address =
+            first.split_whitespace().find_map(|word| word.strip_prefix("redis://")).expect(&first).parse().unwrap();
+        let log = Arc::new(Mutex::new(first));
+        let sink = log.clone();
+        std::thread::spawn(move || lines.for_each(|line| sink.lock().unwrap().push_str(&format!("\n{line}"))));
+        Self { process, address, log }
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::connect(self.address)
+    }
+
+    pub fn subscriber(&self, channel: &str) -> Client {
+        let mut client = self.connect();
+        assert_eq!(client.call(&["SUBSCRIBE", channel]), format!("[subscribe {channel} 1]"));
+        client
+    }
+
+    pub fn redis_cli(&self) -> Command {
+        let mut command = Command::new("redis-cli");
+        command.args(["-p", &self.address.port().to_string()]);
+        command
+    }
+
+    /// `VmRSS` for now, or `VmHWM` for the peak.
+    pub fn megabytes(&self, figure: &str) -> f64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+pub fn request(words: &[impl AsRef<[u8]>]) -> Vec<u8> {
+    let mut bytes = format!("*{}\r\n", words.len()).into_bytes();
+    for word in words.iter().map(AsRef::as_ref) {
+        bytes.extend_from_slice(format!("${}\r\n", word.len()).as_bytes());
+        bytes.extend_from_slice(word);
+        bytes.extend_from_slice(b"\r\n");
+    }
+    bytes
+}
+
+pub fn publish(channel: &str, payload: &[u8]) -> Vec<u8> {
+    request(&[b"PUBLISH", channel.as_bytes(), payload])
+}
+
+pub enum Frame {
+    Line(String),
+    Bulk(Vec<u8>),
+    List(Vec<Frame>),
+}
+
+impl std::fmt::Display for Frame {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Line(line) => f.write_str(line),
+            Self::Bulk(bytes) => f.write_str(&text(bytes)),
+            Self::List(items) => write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(" ")),
+        }
+    }
+}
+
+pub struct Client(pub BufReader<TcpStream>);
+
+impl Client {
+    pub fn connect(address: SocketAddr) -> Self {
+        let stream = TcpStream::connect(address).unwrap();
+        stream.set_nodelay(true).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(BufReader::new(stream))
+    }
+
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.get_mut().write_all(bytes.as_ref()).unwrap();
+    }
+
+    pub fn call(&mut self, words: &[&str]) -> String {
+        self.send(request(words));
+        self.reply()
+    }
+
+    pub fn reply(&mut self) -> String {
+        self.frame().map_or("closed".into(), |frame| frame.to_string())
+    }
+
+    /// The next frame, or `None` if the connection ends, between frames or inside one.
+    pub fn frame(&mut self) -> Option<Frame> {
+        let mut line = Vec::new();
+        match self.0.read_until(b'\n', &mut line) {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => return None,
+            result => result.unwrap(),
+        };
+        let (&kind, rest) = line.strip_suffix(b"\r\n")?.split_first().unwrap();
+        let rest = text(rest);
+        Some(match (kind, rest.parse::<usize>()) {
+            (b'$' | b'=', Ok(len)) => {
+                let mut bytes = vec![0; len + 2];
+                self.0.read_exact(&mut bytes).ok()?;
+                assert_eq!(bytes.split_off(len), b"\r\n");
+                Frame::Bulk(bytes)
+            }
+            (b'*' | b'>' | b'%', Ok(len)) => {
+                Frame::List((0..if kind == b'%' { 2 * len } else { len }).map(|_| self.frame()).collect::<Option<_>>()?)
+            }
+            (b'$' | b'*' | b'_', _) => Frame::Line("nil".into()),
+            (b'-', _) => Frame::Line(format!("-{rest}")),
+            (b'+' | b':', _) => Frame::Line(rest),
+            _ => panic!("not a frame: {}", text(&line)),
+        })
+    }
+
+    /// The payload of the next frame, which must be a message.
+    pub fn payload(&mut self) -> Vec<u8> {
+        match self.frame() {
+            Some(Frame::List(mut items)) if items[0].to_string().ends_with("message") => match items.pop() {
+                Some(Frame::Bulk(payload)) => payload,
+                _ => panic!("no payload"),
+            },
+            other => panic!("not a message: {:?}", other.map(|frame| frame.to_string())),
+        }
+    }
+}
+
+/// Lets this process and its children open thousands of sockets.
+pub fn allow_many_files() {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+}
