@@ -42,7 +42,9 @@ fn build(source: &str) -> PathBuf {
 
 fn under_valgrind(program: &Path) -> Command {
     let mut command = Command::new("valgrind");
-    command.args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--fair-sched=yes"]).arg(program);
+    command
+        .args(["--quiet", "--error-exitcode=99", "--leak-check=full", "--fair-sched=yes", "--read-inline-info=no"])
+        .arg(program);
     command
 }
 

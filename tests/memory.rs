@@ -176,3 +176,17 @@ fn a_busy_engine_gives_everything_back() {
         eventually("everything is freed", || live() - before < 20_000);
     });
 }
+
+#[test]
+fn what_patterns_keep_for_each_channel_counts_against_the_limit() {
+    measured(|before| {
+        let engine = engine_with_memory(16 << 20);
+        let mut reader = engine.reader();
+        (1..=50).for_each(|n| _ = reader.subscribe(Topic::pattern(&"*".repeat(n)), NOW).unwrap());
+        for n in 0..15_000 {
+            engine.push(&n.to_string(), "x").unwrap();
+            assert_eq!(drain(&mut reader).len(), 50);
+        }
+        assert!(live() - before < 22 << 20, "{} bytes", live() - before);
+    });
+}

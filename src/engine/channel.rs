@@ -2,13 +2,14 @@
 
 use super::callback::{Callback, Waiters};
 use super::history::Weight;
-use super::log::{End, Log};
+use super::log::Log;
 use super::name::Label;
 use super::patterns::Matches;
 use super::reader::Watcher;
 use super::roster::Roster;
 use super::sync::{Acquire, AtomicU64, AtomicUsize, SeqCst};
 use super::{Name, Namespace, Timestamp};
+use std::ops::Range;
 
 /// One life of a name. After it retires, a push to the name makes another, with a new `id`.
 ///
@@ -93,11 +94,11 @@ impl Channel {
         self.subscribers.load(SeqCst) + self.matches.weight()
     }
 
-    /// Whether a subscriber has yet to read something before `end`.
-    pub(crate) fn is_unread(&self, end: &End) -> bool {
+    /// Whether a subscriber's next message is one of `sequences`.
+    pub(crate) fn is_awaited(&self, sequences: Range<u64>) -> bool {
         // In this order, because a reader joins the roster before it takes the introduction.
-        self.matches.is_introducing(self)
-            || self.readers.any(&|watcher| watcher.position.load(Acquire) < end.sequence)
-            || self.callbacks.any(&|callback| callback.position.load(Acquire) < end.sequence)
+        (sequences.start == 0 && self.matches.is_introducing(self))
+            || self.readers.any(&|watcher| sequences.contains(&watcher.position.load(Acquire)))
+            || self.callbacks.any(&|callback| sequences.contains(&callback.position.load(Acquire)))
     }
 }

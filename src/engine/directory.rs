@@ -8,16 +8,17 @@ use papaya::{Equivalent, HashMap, LocalGuard};
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
-const BUCKETS: usize = if MODEL_CHECKING { 1 } else { 4096 };
+const BUCKETS: usize = if MODEL_CHECKING { 1 } else { 1 << 14 };
 
 pub(crate) struct Directory {
     channels: HashMap<Key, (), RandomState>,
     opaque: Opaque,
-    /// Closed, and still in `channels`. Removing one can wait for the table to grow, which an
-    /// evicting push must not do.
+    /// Closed, and still in `channels`. Removing one can wait for the table to grow, which a
+    /// push to another channel must not do.
     retired: Stack<Arc<Channel>>,
     /// By hash of the name: no message of a retired channel, or of an earlier engine, is later.
-    /// Names share buckets, so this can overstate a loss but never understate one.
+    /// A name has three buckets, which it shares, and the earliest counts. So a loss can be
+    /// overstated, if rarely, but never understated.
     forgotten: Box<[AtomicU64]>,
     hasher: RandomState,
 }
@@ -115,17 +116,18 @@ impl Directory {
         kept.inspect(|channel| channel.fix_origin(|| self.forgotten(channel.name()))).cloned().collect()
     }
 
-    fn bucket(&self, name: Name<'_>) -> &AtomicU64 {
-        &self.forgotten[self.hasher.hash_one(name) as usize % BUCKETS]
+    fn buckets(&self, name: Name<'_>) -> impl Iterator<Item = &AtomicU64> {
+        let hash = self.hasher.hash_one(name);
+        [0, 21, 42].into_iter().take(BUCKETS).map(move |shift| &self.forgotten[(hash >> shift) as usize % BUCKETS])
     }
 
     pub(crate) fn forget(&self, name: Name<'_>, last: Timestamp) {
-        self.bucket(name).fetch_max(last, SeqCst);
+        self.buckets(name).for_each(|bucket| _ = bucket.fetch_max(last, SeqCst));
     }
 
     /// A cursor before this may have missed messages of a channel that is gone.
     pub(crate) fn forgotten(&self, name: Name<'_>) -> Timestamp {
-        self.bucket(name).load(SeqCst)
+        self.buckets(name).map(|bucket| bucket.load(SeqCst)).min().unwrap_or_default()
     }
 
     /// The same, for any name at all.

@@ -15,6 +15,11 @@ const SEGMENT_OVERHEAD: usize = 144;
 /// The same for a channel: its entries in the directory and the ranking.
 const CHANNEL_OVERHEAD: usize = size_of::<Channel>() + 240;
 
+/// What a pattern's reader keeps for each channel that it follows.
+const MATCH_OVERHEAD: usize = 320;
+
+const MATCH_BITS: u32 = 20;
+const MATCHES: i64 = (1 << MATCH_BITS) - 1;
 const TICKET_BITS: u32 = 54;
 
 #[derive(Default)]
@@ -29,8 +34,9 @@ pub(crate) struct History {
 
 #[derive(Default)]
 pub(crate) struct Weight {
-    /// Bytes of the channel's segments. Briefly negative if a trim is booked before its append.
-    segments: AtomicIsize,
+    /// `bytes:44 matches:20`. The bytes of its segments are signed, because a trim can be booked
+    /// before its append.
+    size: AtomicU64,
     /// `class:10 ticket:54`, or 0 if unranked. Weights within an eighth of each other share a class,
     /// so few changes move a channel. Tickets are unique and count down: the longest in a class is first.
     rank: AtomicU64,
@@ -65,7 +71,11 @@ impl History {
     }
 
     pub(crate) fn weight(channel: &Channel) -> usize {
-        with_overhead(channel, channel.weight.segments.load(SeqCst)).max(0) as usize
+        with_overhead(channel, channel.weight.size.load(SeqCst)).max(0) as usize
+    }
+
+    pub(crate) fn has_new_matches(channel: &Channel) -> bool {
+        channel.weight.size.load(SeqCst) as i64 & MATCHES != matches(channel)
     }
 
     /// Books a segment that was just linked.
@@ -87,9 +97,12 @@ impl History {
         self.charge(channel, -((lease.bytes() + SEGMENT_OVERHEAD) as isize));
     }
 
-    fn charge(&self, channel: &Arc<Channel>, bytes: isize) {
-        let before = channel.weight.segments.fetch_add(bytes, SeqCst);
-        self.bytes.fetch_add(with_overhead(channel, before + bytes) - with_overhead(channel, before), SeqCst);
+    /// Adds `bytes` to a channel's weight, and counts its matches anew.
+    pub(crate) fn charge(&self, channel: &Arc<Channel>, bytes: isize) {
+        let matches = matches(channel);
+        let changed = |size: u64| ((size as i64 & !MATCHES) + ((bytes as i64) << MATCH_BITS) + matches) as u64;
+        let before = channel.weight.size.fetch_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
+        self.bytes.fetch_add(with_overhead(channel, changed(before)) - with_overhead(channel, before), SeqCst);
         // Whoever swaps a rank out removes its entry, so one entry remains however threads race.
         loop {
             let class = class(Self::weight(channel));
@@ -128,8 +141,14 @@ impl History {
 }
 
 /// A channel counts only while it has history. Without any, it is there for a handle or a subscriber.
-fn with_overhead(channel: &Channel, segments: isize) -> isize {
-    segments + if segments > 0 { (CHANNEL_OVERHEAD + channel.name.len()) as isize } else { 0 }
+fn with_overhead(channel: &Channel, size: u64) -> isize {
+    let (segments, matches) = ((size as i64 >> MATCH_BITS) as isize, (size as i64 & MATCHES) as usize);
+    segments
+        + if segments > 0 { (CHANNEL_OVERHEAD + channel.name.len() + matches * MATCH_OVERHEAD) as isize } else { 0 }
+}
+
+fn matches(channel: &Channel) -> i64 {
+    (channel.matches.len() as i64).min(MATCHES)
 }
 
 /// The leading four bits of `weight`, and their position.

@@ -44,7 +44,7 @@ pub use timeline::Clock;
 use callback::Callback;
 use push::Target;
 use shared::Shared;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 use sync::{Relaxed, SeqCst};
 use workers::Workers;
@@ -58,6 +58,17 @@ pub struct Engine(Arc<Running>);
 struct Running {
     workers: Workers,
     shared: Arc<Shared>,
+    _last: CollectOnDrop,
+}
+
+/// Frees the engine's epoch garbage, which a leak checker would otherwise find.
+struct CollectOnDrop;
+
+impl Drop for CollectOnDrop {
+    fn drop(&mut self) {
+        // A flush frees a few bags that are two epochs old, and freeing one can fill another.
+        (0..64).for_each(|_| crossbeam_epoch::pin().flush());
+    }
 }
 
 /// A channel, as [`Engine::channels`] lists it.
@@ -81,7 +92,7 @@ impl Engine {
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
         let shared = Arc::new(Shared::new(config));
-        Ok(Self(Arc::new(Running { workers: Workers::start(&shared)?, shared })))
+        Ok(Self(Arc::new(Running { workers: Workers::start(&shared)?, shared, _last: CollectOnDrop })))
     }
 
     #[inline]
@@ -171,22 +182,22 @@ impl Engine {
         if polled.has_news() || timeout.is_zero() || limit == 0 {
             return Ok(polled);
         }
-        let (sender, receiver) = mpsc::channel();
-        let thread = std::thread::current();
-        // Nobody blocks on the channel itself, whose wake-up would make the pusher take a lock.
-        let waiter = self.wait(name, polled.cursor, limit, move |news| {
-            let _ = sender.send(news.clone());
-            thread.unpark();
-        })?;
+        // The reader is only an alarm. It also keeps the channel, and its news, from expiring.
+        let mut alarm = self.reader();
+        alarm.subscribe(name, NOW)?;
+        let (handle, shared) = (self.channel(name)?, self.shared());
+        let mut position = shared.start(&handle.channel, polled.cursor);
+        position.release_all();
         let mut deadline = park::Deadline::new(Some(timeout));
         while !deadline.has_passed() {
-            if let Ok(news) = receiver.try_recv() {
+            let news = shared.read(&handle.channel, position.clone(), limit);
+            if news.has_news() {
+                shared.count_gap(news.gap.is_some());
                 return Ok(news);
             }
-            deadline.park();
+            deadline.sleep(|waker| alarm.sleep(waker));
         }
-        drop(waiter);
-        receiver.try_recv().or_else(|_| self.poll(name, polled.cursor, limit))
+        self.poll(name, polled.cursor, limit)
     }
 
     /// Calls `callback` with every event of `topic` after the cursor `since`.

@@ -1,61 +1,61 @@
 //! Blocking the calling thread until it is woken or its time is up.
 
+use super::sys;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-/// Looks for news this many times before sleeping, with [`PAUSES`] in between: some 20 µs in all.
-const SPINS: u32 = 24;
-/// Long enough that a looking reader leaves the pusher its cache lines most of the time.
-const PAUSES: u32 = 32;
+/// How long to look for news before sleeping. Waking a sleeper takes about as long.
+const SPIN: Duration = Duration::from_micros(20);
+/// The time between looks, which leaves the pusher its cache lines for a few messages.
+const PAUSE: Duration = Duration::from_nanos(500);
 
-struct Unparker(Thread);
+/// Not `thread::park`, whose token belongs to the host, and whose handle a C thread never frees.
+#[derive(Default)]
+struct Woken(AtomicU32);
 
-impl Wake for Unparker {
+impl Wake for Woken {
     fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        self.0.store(1, SeqCst);
+        sys::futex_wake(&self.0);
     }
-}
-
-/// Calls `arrange` with a waker that ends this thread's [`Deadline::park`].
-pub(crate) fn with_waker<T>(arrange: impl FnOnce(&Waker) -> T) -> T {
-    arrange(&Arc::new(Unparker(thread::current())).into())
 }
 
 pub(crate) struct Deadline {
     timeout: Option<Duration>,
     /// Read only once there is a need to wait.
     started: Option<Instant>,
-    spins: u32,
 }
 
 impl Deadline {
     pub(crate) fn new(timeout: Option<Duration>) -> Self {
-        Self { timeout, started: None, spins: 0 }
+        Self { timeout, started: None }
     }
 
-    fn left(&mut self) -> Option<Duration> {
-        let timeout = self.timeout?;
-        Some(timeout.saturating_sub(self.started.get_or_insert_with(Instant::now).elapsed()))
+    fn elapsed(&mut self) -> Duration {
+        self.started.get_or_insert_with(Instant::now).elapsed()
     }
 
+    #[inline]
     pub(crate) fn has_passed(&mut self) -> bool {
-        self.left() == Some(Duration::ZERO)
+        self.timeout.is_some_and(|timeout| timeout.is_zero() || self.elapsed() >= timeout)
     }
 
     /// Waits a moment without sleeping. Returns false once that is no longer worth it.
     pub(crate) fn spin(&mut self) -> bool {
-        if self.spins == SPINS {
-            return false;
+        let until = self.elapsed() + PAUSE;
+        while until < SPIN && self.elapsed() < until {
+            std::hint::spin_loop();
         }
-        self.spins += 1;
-        (0..PAUSES).for_each(|_| std::hint::spin_loop());
-        true
+        until < SPIN
     }
 
-    /// May return early.
-    pub(crate) fn park(&mut self) {
-        self.left().map_or_else(thread::park, thread::park_timeout);
+    /// Sleeps if `arrange`, given a waker, says so. May return early.
+    pub(crate) fn sleep(&mut self, arrange: impl FnOnce(&Waker) -> bool) {
+        let woken = Arc::<Woken>::default();
+        if arrange(&Arc::clone(&woken).into()) {
+            sys::futex_wait(&woken.0, 0, self.timeout.map(|timeout| timeout.saturating_sub(self.elapsed())));
+        }
     }
 }

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 pub(crate) struct Pattern {
     pub(crate) glob: Label,
-    /// The generation that it began.
+    /// How many patterns were added before it, and 1.
     serial: u64,
     pub(crate) weight: AtomicUsize,
     closed: AtomicBool,
@@ -69,11 +69,14 @@ fn anchor_kind(glob: &[u8]) -> AnchorKind {
 pub(crate) struct Patterns {
     /// By the hash of the anchor, then by serial.
     index: OrderedMap<(u64, u64), Arc<Pattern>>,
-    /// A bit for each kind of anchor that is in use.
+    /// A bit for each kind of anchor that has been in use, and how many patterns have it now.
     kinds: AtomicU64,
+    counts: [std::sync::atomic::AtomicUsize; 64],
+    /// Every pattern up to this serial is in the index, or has been.
+    serial: AtomicU64,
     generation: AtomicU64,
-    /// Patterns of each kind. Its lock orders those who add and remove; pushers never take it.
-    counts: Mutex<[usize; 64]>,
+    /// Orders those who add. Removing, which a push may come to do, takes no lock.
+    adding: Mutex<()>,
     hasher: RandomState,
 }
 
@@ -83,7 +86,9 @@ impl Default for Patterns {
             index: OrderedMap::default(),
             kinds: AtomicU64::new(0),
             generation: AtomicU64::new(0),
-            counts: Mutex::new([0; 64]),
+            serial: AtomicU64::new(0),
+            counts: std::array::from_fn(|_| 0.into()),
+            adding: Mutex::new(()),
             hasher: RandomState::default(),
         }
     }
@@ -96,10 +101,10 @@ impl Patterns {
     }
 
     pub(crate) fn add(&self, glob: &[u8], bell: Bell, callback: Option<Weak<Callback>>) -> Arc<Pattern> {
-        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let _adding = self.adding.lock().unwrap_or_else(PoisonError::into_inner);
         let pattern = Arc::new(Pattern {
             glob: Label::new(glob),
-            serial: self.generation.load(SeqCst) + 1,
+            serial: self.serial.load(SeqCst) + 1,
             weight: AtomicUsize::new(1),
             closed: AtomicBool::new(false),
             introduced: OrderedMap::default(),
@@ -108,9 +113,10 @@ impl Patterns {
             callback,
         });
         let kind = anchor_kind(glob);
-        counts[kind] += 1;
+        self.counts[kind].fetch_add(1, SeqCst);
         self.index.insert((self.hash(kind, glob).unwrap_or_default(), pattern.serial), Arc::clone(&pattern));
         self.kinds.fetch_or(1 << kind, SeqCst);
+        self.serial.store(pattern.serial, SeqCst);
         self.generation.fetch_add(1, SeqCst);
         pattern
     }
@@ -122,25 +128,22 @@ impl Patterns {
         while let Some(entry) = pattern.introduced.at_or_after(&0) {
             entry.remove();
         }
-        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
         let kind = anchor_kind(&pattern.glob);
-        counts[kind] -= 1;
+        self.counts[kind].fetch_sub(1, SeqCst);
         self.index.remove(&(self.hash(kind, &pattern.glob).unwrap_or_default(), pattern.serial));
-        if counts[kind] == 0 {
-            self.kinds.fetch_and(!(1 << kind), SeqCst);
-        }
         self.generation.fetch_add(1, SeqCst);
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner).iter().sum()
+        self.counts.iter().map(|count| count.load(SeqCst)).sum()
     }
 
-    /// The patterns that match `name` and were added after generation `known`.
+    /// The patterns that match `name` and have a serial above `known`.
     pub(crate) fn matching(&self, name: Name<'_>, known: u64) -> Vec<Arc<Pattern>> {
         let kinds = if name.namespace == Namespace::Plain { self.kinds.load(SeqCst) } else { 0 };
         let mut found = Vec::new();
-        for hash in set_bits(kinds).filter_map(|kind| self.hash(kind, name.bytes)) {
+        let kinds = set_bits(kinds).filter(|&kind| self.counts[kind].load(SeqCst) > 0);
+        for hash in kinds.filter_map(|kind| self.hash(kind, name.bytes)) {
             let mut next = self.index.at_or_after(&(hash, known + 1));
             while let Some(entry) = next.filter(|entry| entry.key().0 == hash) {
                 if glob::matches(&entry.value().glob, name.bytes) {
@@ -157,20 +160,23 @@ impl Patterns {
         matches.generation.load(SeqCst) != self.generation.load(SeqCst)
     }
 
-    /// Brings a channel's matches up to date, and introduces it to the new ones.
+    /// Brings a channel's matches up to date, and introduces it to the new ones. False if they were.
     #[inline]
-    pub(crate) fn refresh(&self, channel: &Arc<Channel>) {
-        if self.is_stale(&channel.matches) {
+    pub(crate) fn refresh(&self, channel: &Arc<Channel>) -> bool {
+        let stale = self.is_stale(&channel.matches);
+        if stale {
             self.refresh_stale(channel);
         }
+        stale
     }
 
     #[cold]
     fn refresh_stale(&self, channel: &Arc<Channel>) {
-        let generation = self.generation.load(SeqCst);
-        let new = self.matching(channel.name(), channel.matches.generation.load(SeqCst));
+        let (generation, serial) = (self.generation.load(SeqCst), self.serial.load(SeqCst));
+        let new = self.matching(channel.name(), channel.matches.serial.load(SeqCst));
         channel.matches.update(&new);
         new.iter().for_each(|pattern| pattern.introduce(channel));
+        channel.matches.serial.fetch_max(serial, SeqCst);
         channel.matches.generation.fetch_max(generation, SeqCst);
     }
 }
@@ -178,9 +184,11 @@ impl Patterns {
 /// The patterns that one channel matches.
 #[derive(Default)]
 pub(crate) struct Matches {
-    /// It lacks no pattern of this generation or an earlier one.
+    /// It is as up to date as this generation.
     generation: AtomicU64,
     patterns: CopyOnWrite<Matched>,
+    /// Patterns up to this serial need not be tried again.
+    serial: AtomicU64,
 }
 
 pub(crate) struct Matched {
@@ -214,6 +222,10 @@ impl Matches {
 
     fn any(&self, test: impl Fn(&Pattern) -> bool) -> bool {
         self.look(|matched| matched.patterns.iter().any(|pattern| test(pattern)))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.look(|matched| matched.patterns.len())
     }
 
     pub(crate) fn load(&self) -> Option<Arc<Matched>> {

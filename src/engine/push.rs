@@ -5,6 +5,7 @@ use super::channel::Channel;
 use super::history::History;
 use super::log::{Append, Growth, Lease, Refused};
 use super::shared::Shared;
+use super::sync::Relaxed;
 use super::{Error, Name, Namespace, Result, Timestamp};
 use std::sync::Arc;
 
@@ -83,6 +84,7 @@ impl Shared {
         rest: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
     ) -> std::result::Result<(Lease, Option<Arc<Channel>>), Refused> {
+        let pushed = self.counters.pushed.enter();
         // Read after the channel was found, so it is later than any cursor given out in its absence.
         let stamp = self.timeline.stamp();
         let growth = || Growth {
@@ -93,13 +95,13 @@ impl Shared {
         let appended = channel.log.append(&how, first, rest)?;
         receipt.timestamp = appended.timestamp_before(appended.last_appended() + 1);
         self.timeline.record(stamp, receipt.timestamp);
-        self.counters.pushed.add(appended.appended() as u64);
-        self.patterns.refresh(channel);
+        pushed.fetch_add(appended.appended() as u64, Relaxed);
+        let rematched = self.patterns.refresh(channel);
         channel.ring_readers();
         if COUNT {
             receipt.receivers = channel.receivers();
         }
-        let unfinished = appended.began_segment() || channel.has_callbacks();
+        let unfinished = appended.began_segment() || rematched || channel.has_callbacks();
         Ok((appended, unfinished.then(|| Arc::clone(channel))))
     }
 
@@ -107,14 +109,14 @@ impl Shared {
         if appended.began_segment() {
             self.history.add(channel, &appended);
             self.drop_stub(channel);
+        } else if History::has_new_matches(channel) {
+            self.history.charge(channel, 0);
         }
         if channel.has_callbacks() {
             let index = appended.last_appended();
             let (sequence, message) = (appended.first() + index as u64, appended.message(index));
             self.run_callbacks(channel, &Fresh { sequence, message, count: appended.appended() });
         }
-        if appended.began_segment() {
-            self.make_room();
-        }
+        self.make_room();
     }
 }

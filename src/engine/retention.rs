@@ -37,7 +37,7 @@ impl Shared {
             while start <= cutoff {
                 let head = channel.log.head();
                 let end = head.end();
-                let due = head.is_stub() || (end.last <= cutoff && !channel.is_unread(&end));
+                let due = head.is_stub() || (end.last <= cutoff && !channel.is_awaited(0..end.sequence));
                 if !(due && self.trim(channel, &head, &end, &self.counters.expired)) {
                     start = if head.is_stub() { now } else { head.start() };
                     break;
@@ -50,9 +50,10 @@ impl Shared {
     }
 
     /// Evicts until the history is within its limit.
+    #[inline]
     pub(crate) fn make_room(&self) {
         if self.history.bytes() > self.config.max_memory {
-            self.evict(self.config.max_memory / 2);
+            self.evict(self.config.max_memory / 4);
             self.evict(0);
         }
     }
@@ -72,8 +73,11 @@ impl Shared {
             let weight = History::weight(&channel);
             // One message can outweigh the allowance, and it must still arrive.
             let affordable = spared + weight <= allowance || (spared == 0 && allowance > 0 && end.is_open());
-            let awaited =
-                || channel.is_unread(&end) || channel.waiters.any() || self.patterns.is_stale(&channel.matches);
+            let awaited = || {
+                channel.is_awaited(head.first()..end.sequence)
+                    || channel.waiters.any()
+                    || self.patterns.is_stale(&channel.matches)
+            };
             if affordable && !head.is_stub() && end.last > young && awaited() {
                 spared += weight;
                 goal = (goal - FREED_PER_SKIP).max(limit - limit / 16);

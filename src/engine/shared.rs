@@ -76,7 +76,7 @@ impl Shared {
 
     pub(crate) fn release(&self, channel: &Arc<Channel>) {
         if channel.holders.fetch_sub(1, SeqCst) == 1 && self.retire(channel) {
-            self.directory.remove(channel);
+            self.directory.remove_later(channel);
         }
     }
 

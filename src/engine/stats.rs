@@ -1,7 +1,7 @@
 //! What the engine counts.
 
 use super::shared::Shared;
-use super::sync::{AtomicU64, MODEL_CHECKING, Relaxed, per_thread};
+use super::sync::{AtomicU64, MODEL_CHECKING, Relaxed, SeqCst, per_thread};
 use crossbeam_utils::CachePadded;
 use std::cell::Cell;
 
@@ -31,7 +31,7 @@ pub struct Stats {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) pushed: Striped,
+    pub(crate) pushed: Pushed,
     pub(crate) expired: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) gaps: AtomicU64,
@@ -40,30 +40,48 @@ pub(crate) struct Counters {
 
 const STRIPES: usize = if MODEL_CHECKING { 1 } else { 16 };
 
-/// A counter that threads add to without sharing a cache line.
+/// Counts pushes, without threads sharing a cache line.
 #[derive(Default)]
-pub(crate) struct Striped([CachePadded<std::sync::atomic::AtomicU64>; STRIPES]);
-
-per_thread! {
-    static STRIPE: Cell<Option<usize>> = Cell::new(None);
+pub(crate) struct Pushed {
+    stripes: [CachePadded<std::sync::atomic::AtomicU64>; STRIPES],
+    /// The number of the only thread that has pushed, 0 if none has, or `SEVERAL`.
+    pusher: std::sync::atomic::AtomicUsize,
 }
 
-impl Striped {
+const SEVERAL: usize = usize::MAX;
+
+per_thread! {
+    static THREAD_NUMBER: Cell<usize> = Cell::new(0);
+}
+
+impl Pushed {
+    /// Call it before appending. Returns this thread's counter.
     #[inline]
-    pub(crate) fn add(&self, amount: u64) {
-        static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-        let stripe = STRIPE.with(|stripe| {
-            stripe.get().unwrap_or_else(|| {
-                let next = THREADS.fetch_add(1, Relaxed);
-                stripe.set(Some(next));
-                next
-            })
+    pub(crate) fn enter(&self) -> &std::sync::atomic::AtomicU64 {
+        let (thread, pusher) = (THREAD_NUMBER.with(Cell::get), self.pusher.load(SeqCst));
+        let is_known = thread != 0 && (pusher == thread || pusher == SEVERAL);
+        &self.stripes[if is_known { thread } else { self.add_pusher() } % STRIPES]
+    }
+
+    #[cold]
+    fn add_pusher(&self) -> usize {
+        static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
+        let thread = THREAD_NUMBER.with(|number| {
+            number.update(|number| if number == 0 { THREADS.fetch_add(1, Relaxed) } else { number });
+            number.get()
         });
-        self.0[stripe % STRIPES].fetch_add(amount, Relaxed);
+        if self.pusher.compare_exchange(0, thread, SeqCst, SeqCst).is_err() {
+            self.pusher.store(SEVERAL, SeqCst);
+        }
+        thread
+    }
+
+    pub(crate) fn by_several_threads(&self) -> bool {
+        self.pusher.load(SeqCst) == SEVERAL
     }
 
     fn sum(&self) -> u64 {
-        self.0.iter().map(|stripe| stripe.load(Relaxed)).sum()
+        self.stripes.iter().map(|stripe| stripe.load(Relaxed)).sum()
     }
 }
 

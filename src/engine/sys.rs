@@ -1,13 +1,13 @@
-//! The two things that the engine needs from the operating system.
+//! What the engine needs from Linux.
 #![allow(unsafe_code)]
 
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 use std::{io, mem::MaybeUninit, ptr, thread};
 
 /// This one goes on while the machine is suspended, so that age is real time.
-#[cfg(any(target_os = "linux", target_os = "android"))]
 const MONOTONIC: libc::clockid_t = libc::CLOCK_BOOTTIME;
-#[cfg(not(any(target_os = "linux", target_os = "android")))]
-const MONOTONIC: libc::clockid_t = libc::CLOCK_MONOTONIC;
 
 #[inline]
 pub(crate) fn monotonic_nanos() -> u64 {
@@ -38,4 +38,30 @@ pub(crate) fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io
     // SAFETY: `before` was initialised above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
     spawned
+}
+
+/// Waits for a thread to end, unless it is this one: its own callback may be what is stopping it.
+pub(crate) fn join_unless_current(thread: thread::JoinHandle<()>) {
+    // SAFETY: it has no preconditions.
+    if thread.as_pthread_t() != unsafe { libc::pthread_self() } {
+        let _ = thread.join();
+    }
+}
+
+/// Sleeps if `word` is `expected`, until a wake, the timeout, or a signal.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Option<Duration>) {
+    let timeout = timeout.map(|timeout| libc::timespec {
+        tv_sec: timeout.as_secs().min(1 << 30) as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    });
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: both pointers outlive the call.
+    unsafe {
+        libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, expected, timeout)
+    };
+}
+
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    // SAFETY: the pointer outlives the call.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
 }

@@ -26,6 +26,9 @@ per_thread! {
     static LAST_READING: Cell<u64> = Cell::new(0);
 }
 
+/// The latest timestamp of the ended engines that could run ahead of the clock.
+static ENDED_AT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+
 pub(crate) struct Timeline {
     injected: Option<Arc<dyn Clock>>,
     /// The wall clock is read once, for this. A later step changes neither order nor age.
@@ -56,7 +59,15 @@ impl Timeline {
         };
         // Above `OLDEST`, whatever the clock says.
         timeline.raise(timeline.clock().max(tick));
+        if timeline.can_run_ahead() {
+            timeline.raise(timeline.after(ENDED_AT.load(SeqCst)));
+        }
         timeline
+    }
+
+    /// Whether pushes can come faster than the system clock ticks.
+    fn can_run_ahead(&self) -> bool {
+        self.tick > 1 && self.injected.is_none()
     }
 
     /// The clock, rounded down to a tick.
@@ -114,6 +125,15 @@ impl Timeline {
     /// A timestamp that no push which has returned exceeds.
     pub(crate) fn latest(&self) -> Timestamp {
         self.clock().max(self.floor.load(SeqCst))
+    }
+}
+
+impl Drop for Timeline {
+    /// So that the next engine takes this one's cursors for old, and never for its own.
+    fn drop(&mut self) {
+        if self.can_run_ahead() {
+            ENDED_AT.fetch_max(self.floor.load(SeqCst), SeqCst);
+        }
     }
 }
 

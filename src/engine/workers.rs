@@ -71,11 +71,6 @@ impl Drop for Workers {
     fn drop(&mut self) {
         self.stopping.store(true, SeqCst);
         self.wake();
-        for thread in self.threads.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..) {
-            // A callback on the courier may have dropped the last handle.
-            if thread.thread().id() != thread::current().id() {
-                let _ = thread.join();
-            }
-        }
+        self.threads.get_mut().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(sys::join_unless_current);
     }
 }

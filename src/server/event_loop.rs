@@ -6,11 +6,10 @@
 //! Batches grow with the load, and a quiet loop sends at once.
 
 use super::connection::{Connection, Phase};
-use super::fanout::Fanout;
+use super::fanout::{Fanout, Loss};
 use super::listener::Listener;
 use super::protocol::Client;
 use super::shared::Shared;
-use foldhash::HashSet;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use slab::Slab;
@@ -53,18 +52,16 @@ pub(super) struct EventLoop {
     ready: VecDeque<usize>,
     /// The same, for those that must wait.
     paused: Vec<usize>,
-    /// Connections whose sockets are full.
-    blocked: HashSet<usize>,
     deadlines: BTreeSet<(Instant, usize)>,
     stopping: bool,
     congested: bool,
     /// Counts spells of congestion.
     spell: u64,
+    /// Bytes that have been published in this one.
+    trickled: usize,
     /// Everything published up to this total has been encoded.
     encoded_total: u64,
     round: Round,
-    /// `fanout.encoded` when lags were last checked.
-    lags_checked: u64,
     input: Box<[u8]>,
     replies: Vec<u8>,
 }
@@ -102,17 +99,16 @@ impl EventLoop {
             waker: Arc::clone(&server.doors[index]).into(),
             acceptor: Acceptor { listeners, ..Acceptor::default() },
             connections: Slab::new(),
-            fanout: Fanout::new(&server.engine),
+            fanout: Fanout::new(&server.engine, server.options.max_lag),
             ready: VecDeque::new(),
             paused: Vec::new(),
-            blocked: HashSet::default(),
             deadlines: BTreeSet::new(),
             stopping: false,
             congested: false,
             spell: 0,
             encoded_total: 0,
             round: Round::default(),
-            lags_checked: 0,
+            trickled: 0,
             input: vec![0; READ_BYTES].into(),
             replies: Vec::new(),
             server,
@@ -136,6 +132,9 @@ impl EventLoop {
                 }
             }
             more_to_encode = self.encode();
+            while let Some((key, loss)) = self.fanout.cut_off.pop() {
+                self.drop_subscriber(key, loss);
+            }
             self.sweep();
             self.feel_pressure();
         }
@@ -180,7 +179,7 @@ impl EventLoop {
                 let Some(connection) = self.connections.get_mut(key) else { return };
                 connection.peer_closed |= event.is_read_closed() || event.is_error();
                 connection.readable |= event.is_readable() || connection.peer_closed;
-                if (event.is_writable() || event.is_error()) && self.blocked.remove(&key) {
+                if event.is_writable() || event.is_error() {
                     self.fanout.unblock(key);
                 }
                 self.list(key);
@@ -249,7 +248,9 @@ impl EventLoop {
     fn serve(&mut self, key: usize) {
         let Some(connection) = self.connections.get_mut(key).filter(|connection| connection.listed) else { return };
         let is_open = connection.phase == Phase::Open;
-        if is_open && self.congested && connection.published.0 == self.spell && connection.published.1 > TRICKLE_BYTES {
+        let has_had_its_share = connection.published.0 == self.spell && connection.published.1 > TRICKLE_BYTES;
+        let window = self.server.pressure.window as usize;
+        if is_open && self.congested && (has_had_its_share || self.trickled > window) {
             return self.paused.push(key);
         }
         connection.listed = false;
@@ -257,7 +258,8 @@ impl EventLoop {
             // It asks faster than it reads. The next write to it lists it again.
             return;
         }
-        let Ok(input) = connection.read(&mut self.input) else { return self.close(key) };
+        let room = if self.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
+        let Ok(input) = connection.read(&mut self.input[..room]) else { return self.close(key) };
         let mut closing = connection.at_end;
         if is_open && !input.is_empty() {
             let (server, fanout, out) = (&*self.server, &mut self.fanout, &mut self.replies);
@@ -270,6 +272,7 @@ impl EventLoop {
             if published > 0 {
                 let earlier = if connection.published.0 == self.spell { connection.published.1 } else { 0 };
                 connection.published = (self.spell, earlier.saturating_add(published));
+                self.trickled += if self.congested { published } else { 0 };
                 self.server.pressure.add_published(self.index, published);
                 self.feel_pressure();
             }
@@ -292,16 +295,6 @@ impl EventLoop {
         let done = (0..BATCHES_PER_TURN).any(|_| self.fanout.encoded < limit && self.fanout.pump().is_none());
         if done {
             self.encoded_total = total;
-        }
-        while let Some(key) = self.fanout.gapped.pop() {
-            self.drop_subscriber(key, "messages were evicted before they could be sent; raise --max-memory");
-        }
-        if self.fanout.encoded - self.lags_checked > self.server.options.max_lag as u64 / 16 {
-            self.lags_checked = self.fanout.encoded;
-            let over = self.blocked.iter().filter(|&&key| self.fanout.lag(key) > self.server.options.max_lag);
-            for key in over.copied().collect::<Vec<_>>() {
-                self.drop_subscriber(key, "it is further behind than --max-lag allows");
-            }
         }
         !done
     }
@@ -333,7 +326,7 @@ impl EventLoop {
     fn feel_pressure(&mut self) {
         let congested = self.server.pressure.is_congested(self.index);
         if std::mem::replace(&mut self.congested, congested) && !congested {
-            self.spell += 1;
+            (self.spell, self.trickled) = (self.spell + 1, 0);
             self.ready.extend(self.paused.drain(..));
         }
     }
@@ -341,17 +334,9 @@ impl EventLoop {
     /// Writes once to a connection. Returns the bytes written.
     fn write(&mut self, key: usize) -> usize {
         let Some(connection) = self.connections.get_mut(key) else { return 0 };
-        let written = match self.fanout.write(key, |slices| connection.write(slices)) {
-            Ok(written) => written,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
-            Err(_) if self.fanout.is_blocked(key) => {
-                self.blocked.insert(key);
-                0
-            }
-            Err(_) => {
-                self.close(key);
-                return 0;
-            }
+        let Ok(written) = self.fanout.write(key, |slices| connection.write(slices)) else {
+            self.close(key);
+            return 0;
         };
         if connection.phase != Phase::Open && !self.fanout.has_output(key) {
             let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
@@ -365,13 +350,16 @@ impl EventLoop {
         written
     }
 
-    fn drop_subscriber(&mut self, key: usize, reason: &str) {
+    fn drop_subscriber(&mut self, key: usize, loss: Loss) {
+        let reason = match loss {
+            Loss::Evicted => "messages were evicted before they could be sent; raise --max-memory",
+            Loss::TooFarBehind => "it is further behind than --max-lag allows",
+        };
         let Some(connection) = self.connections.get(key).filter(|connection| connection.phase == Phase::Open) else {
             return;
         };
         log::warn!("closing {}: {reason}", connection.peer());
         self.server.slow_subscribers.fetch_add(1, Relaxed);
-        self.fanout.cut_short(key);
         self.begin_closing(key);
         self.write(key);
     }
@@ -391,8 +379,6 @@ impl EventLoop {
         // A forked child of the host may share the socket, so closing alone might not unregister it.
         let _ = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
         connection.deadline.map(|deadline| self.deadlines.remove(&(deadline, key)));
-        self.blocked.remove(&key);
-        self.fanout.gapped.retain(|&gapped| gapped != key);
         self.fanout.remove_client(key);
     }
 }

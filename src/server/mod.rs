@@ -51,7 +51,7 @@ impl Server {
         let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
         let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
         EventLoop::register(&polls[0], &listeners)?;
-        let window = MAX_WINDOW.min(engine.config().max_memory / 8).min(options.max_lag / 8);
+        let window = MAX_WINDOW.min(engine.config().max_memory / 16).min(options.max_lag / 8);
         let shared = Arc::new(Shared {
             engine: engine.clone(),
             pressure: Pressure::new(window, &doors),
@@ -92,7 +92,7 @@ impl Server {
 
     /// Blocks for as long as the server runs, which is until an event loop fails.
     pub fn wait(&mut self) {
-        self.threads.drain(..).for_each(|thread| _ = thread.join());
+        self.threads.drain(..).for_each(sys::join_unless_current);
     }
 }
 
@@ -108,8 +108,6 @@ impl Drop for StopAll<'_> {
 impl Drop for Server {
     fn drop(&mut self) {
         drop(StopAll(&self.shared));
-        // A callback that a client's publish ran may be what is dropping the server.
-        self.threads.retain(|thread| thread.thread().id() != thread::current().id());
         self.wait();
     }
 }

@@ -149,3 +149,13 @@ fn every_size_comes_back_whole() {
     engine.push_batch("a", &sent).unwrap();
     assert!(engine.poll("a", OLDEST, usize::MAX).unwrap().messages().map(|message| message.data).eq(&sent));
 }
+
+#[test]
+fn cursors_that_ran_ahead_of_the_clock_are_old_to_the_next_engine() {
+    let config = Config { tick: Duration::from_micros(1), ..Config::default() };
+    let cursor = Engine::new(config.clone()).unwrap().push_batch("a", &[""; 50_000]).unwrap().timestamp;
+    let next = Engine::new(config).unwrap();
+    assert!(next.push("a", "1").unwrap() > cursor);
+    let polled = next.poll("a", cursor, 10).unwrap();
+    assert!(polled.gap.is_some() && texts(&polled) == ["1"]);
+}

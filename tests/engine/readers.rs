@@ -114,3 +114,13 @@ fn a_batch_outlives_the_eviction_of_its_messages() {
     batch.iter().for_each(|event| seen.see_event(event));
     assert_eq!(seen.total, 1000);
 }
+
+#[test]
+fn a_pattern_cannot_resume_exactly_among_several_pushing_threads() {
+    let engine = engine();
+    let cursor = engine.push("a", "1").unwrap();
+    std::thread::scope(|scope| _ = scope.spawn(|| engine.push("b", "2").unwrap()));
+    let mut reader = engine.reader();
+    reader.subscribe(Topic::pattern("*"), cursor).unwrap();
+    assert_eq!(drain(&mut reader), ["gap ?", "2"]);
+}

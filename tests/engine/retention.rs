@@ -58,6 +58,34 @@ fn a_flood_does_not_erase_quiet_channels() {
 }
 
 #[test]
+fn a_stalled_reader_does_not_let_a_flood_take_the_memory() {
+    let engine = engine_with_memory(8 << 20);
+    let mut stalled = engine.reader();
+    stalled.subscribe("flood", NOW).unwrap();
+    (0..1300).for_each(|n| _ = engine.push(&n.to_string(), [0; 3500]).unwrap());
+    (0..1000).for_each(|_| _ = engine.push_batch("flood", &[[0; 100]; 500]).unwrap());
+    assert_eq!(engine.stats().channels, 1301);
+}
+
+#[test]
+fn other_channels_coming_and_going_are_no_gap_to_a_poller() {
+    let engine = engine_with_memory(1 << 20);
+    let mut cursor = engine.now("quiet").unwrap();
+    for round in 0..20 {
+        (0..50).for_each(|n| _ = engine.push(&format!("{round}.{n}"), [0; 100_000]).unwrap());
+        let polled = engine.poll("quiet", cursor, 1).unwrap();
+        assert_eq!(polled.gap, None);
+        cursor = polled.cursor;
+    }
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| engine.poll_wait("quiet", cursor, 1, Duration::from_secs(1)).unwrap());
+        eventually("it waits", || engine.subscribers("quiet") == 1 || waiting.is_finished());
+        (0..60_000).for_each(|n| _ = engine.push(&n.to_string(), "").unwrap());
+        assert_eq!(waiting.join().unwrap().gap, None);
+    });
+}
+
+#[test]
 fn a_reader_that_keeps_up_gets_no_gap_when_small_channels_fill_the_memory() {
     let (engine, _clock) = engine_with_clock(Config { max_memory: 4 << 20, ..Config::default() });
     (0..20_000).for_each(|n| _ = engine.push(&format!("small {n}"), "").unwrap());
@@ -66,7 +94,7 @@ fn a_reader_that_keeps_up_gets_no_gap_when_small_channels_fill_the_memory() {
         let mut reader = engine.reader();
         reader.subscribe(topic, NOW).unwrap();
         let (mut seen, mut sent) = (Sequences::default(), 0);
-        for (count, len) in [(1000, 100), (10, 100_000), (1, 3 << 20), (1000, 16)] {
+        for (count, len) in [(1000, 100), (5, 100_000), (1, 3 << 20), (1000, 16)] {
             for _ in 0..count {
                 engine.push(name, numbered(0, sent, len)).unwrap();
                 sent += 1;

@@ -63,7 +63,7 @@ fn two_hundred_threads_with_short_timeouts_get_every_message() {
 }
 
 #[test]
-fn no_waiter_sleeps_through_a_push_that_races_with_it() {
+fn no_poll_sleeps_through_a_push_that_races_with_it() {
     let engine = engine();
     let start = engine.now("ping").unwrap();
     let play = |mine: &str, theirs: &str| {
@@ -78,5 +78,22 @@ fn no_waiter_sleeps_through_a_push_that_races_with_it() {
     std::thread::scope(|scope| {
         scope.spawn(|| play("ping", "pong"));
         play("pong", "ping");
+    });
+}
+
+#[test]
+fn a_blocked_waiter_does_not_strand_the_others() {
+    let engine = engine();
+    let (barrier, (sender, received)) = (std::sync::Arc::new(std::sync::Barrier::new(2)), mpsc::channel());
+    let inside = barrier.clone();
+    let _blocked = engine.wait("a", NOW, 10, move |_| _ = (inside.wait(), inside.wait())).unwrap();
+    let _other = engine.wait("a", NOW, 10, move |polled| sender.send(texts(polled)).unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| engine.push("a", "1").unwrap());
+        barrier.wait();
+        engine.push("a", "2").unwrap();
+        let seen = received.try_recv();
+        barrier.wait();
+        assert_eq!(seen.unwrap(), ["1", "2"]);
     });
 }

@@ -128,8 +128,7 @@ fn a_client_that_pipelines_and_never_reads_is_held_back() {
 #[test]
 fn a_subscriber_that_would_miss_messages_is_disconnected() {
     let engine = engine_with_memory(1 << 20);
-    let options = tmq::server::Options::from_flags(&["--listen=127.0.0.1:0".into(), "--threads=1".into()]).unwrap();
-    let server = tmq::server::Server::start(&engine, options).unwrap();
+    let server = embedded(&engine);
     let mut subscriber = Client::connect(server.addresses()[0]);
     subscriber.call(&["SUBSCRIBE", "a"]);
     // This runs on the event loop, which cannot read its log meanwhile.
@@ -138,4 +137,45 @@ fn a_subscriber_that_would_miss_messages_is_disconnected() {
     let _flood = engine.subscribe("go", tmq::NOW, flood).unwrap();
     assert_eq!(Client::connect(server.addresses()[0]).call(&["PUBLISH", "go", ""]), "1");
     assert_eq!((subscriber.reply(), server.slow_subscribers()), ("closed".into(), 1));
+}
+
+#[test]
+fn many_patterns_on_one_large_message_do_not_multiply_it_past_the_lag_limit() {
+    for pings in [false, true] {
+        let server = Server::start("--threads 1 --max-memory 16MiB --max-lag 8MiB");
+        let mut greedy = server.connect();
+        (1..=300).for_each(|n| _ = greedy.call(&["PSUBSCRIBE", &"*".repeat(n)]));
+        server.connect().call(&["PUBLISH", "a", &"x".repeat(1 << 20)]);
+        if pings {
+            greedy.send("PING\r\n");
+        }
+        eventually("it is closed", || server.log().contains("--max-lag"));
+        assert!(server.megabytes("VmHWM") < 50.0, "{} MB", server.megabytes("VmHWM"));
+    }
+}
+
+#[test]
+fn a_burst_from_many_publishers_at_once_drops_nobody() {
+    let engine = engine_with_memory(4 << 20);
+    let server = embedded(&engine);
+    let connect = || Client::connect(server.addresses()[0]);
+    let (mut subscriber, mut publishers) = (connect(), [(); 150].map(|()| connect()));
+    subscriber.call(&["SUBSCRIBE", "a"]);
+    // Holds the event loop until every publisher's input is waiting for it.
+    let barrier = std::sync::Arc::new(std::sync::Barrier::new(2));
+    let inside = barrier.clone();
+    let _hold = engine.wait("hold", tmq::NOW, 1, move |_| _ = (inside.wait(), inside.wait())).unwrap();
+    publishers[0].send(publish("hold", b""));
+    barrier.wait();
+    for (publisher, client) in publishers.iter_mut().enumerate() {
+        client.send((0..40).flat_map(|n| publish("a", &numbered(publisher, n, 1000))).collect::<Vec<_>>());
+    }
+    barrier.wait();
+    let mut seen = Sequences::default();
+    (0..150 * 40).for_each(|_| seen.see(&subscriber.payload()));
+}
+
+fn embedded(engine: &tmq::Engine) -> tmq::server::Server {
+    let options = tmq::server::Options::from_flags(&["--listen=127.0.0.1:0".into(), "--threads=1".into()]).unwrap();
+    tmq::server::Server::start(engine, options).unwrap()
 }

@@ -119,7 +119,7 @@ impl<T> Gate<T> {
         // SAFETY: this thread set `BUSY`.
         let value = self.value.with_mut(|value| unsafe { (*value).take() });
         // A destructor is user code too, and may be running on a stranger's push.
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
+        contain(|| drop(value));
         self.state.store(CLOSED, SeqCst);
     }
 
@@ -140,6 +140,14 @@ impl<T> Gate<T> {
             wait_a_little(&backoff);
         }
     }
+}
+
+/// Runs user code. Returns false if it panicked.
+#[inline]
+pub(super) fn contain(call: impl FnOnce()) -> bool {
+    // Dropping what a panic carried is user code too.
+    let dispose = |payload| catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget);
+    catch_unwind(AssertUnwindSafe(call)).map_err(dispose).is_ok()
 }
 
 /// Pairs of a gate that some thread is inside, and the gate that this thread is waiting for.

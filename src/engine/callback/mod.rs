@@ -15,7 +15,6 @@ use super::Message;
 use super::channel::Channel;
 use super::shared::Shared;
 use super::sync::{AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 
@@ -110,7 +109,7 @@ impl Shared {
     /// Runs a subscriber's code. Its panic is not the pusher's.
     #[inline]
     fn shielded(&self, call: impl FnOnce()) {
-        if catch_unwind(AssertUnwindSafe(call)).is_err() {
+        if !gate::contain(call) {
             self.counters.callback_panics.fetch_add(1, Relaxed);
         }
     }

@@ -172,6 +172,7 @@ impl Delivery<'_> {
         while self.left > 0 {
             let batch = reader.try_recv(self.left);
             if batch.is_empty() {
+                reader.release();
                 return Turn::Done;
             }
             if !batch.iter().all(|event| self.call(handler, event)) {

@@ -4,11 +4,11 @@
 //! goes on the stack and then looks at the log; a pusher appends and then takes the whole stack.
 
 use super::gate::{Gate, Turn};
-use super::{Subscriber, Subscription};
+use super::{HELPING_LIMIT, Subscriber, Subscription};
 use crate::engine::channel::Channel;
 use crate::engine::log::{Cursor, Next};
 use crate::engine::shared::Shared;
-use crate::engine::sync::{AtomicBool, AtomicUsize, Relaxed, Stack};
+use crate::engine::sync::{AtomicBool, AtomicUsize, CopyOnWrite, Relaxed, Stack};
 use crate::engine::{ChannelHandle, Polled, Timestamp};
 use std::sync::Arc;
 
@@ -17,6 +17,8 @@ type Handler = Box<dyn FnOnce(&Polled) + Send>;
 #[derive(Default)]
 pub(crate) struct Waiters {
     stack: Stack<Arc<Waiter>>,
+    /// Those that pushers have taken off the stack and are firing.
+    firing: CopyOnWrite<Vec<Arc<Due>>>,
     /// About how many on the stack have given up.
     gave_up: AtomicUsize,
 }
@@ -24,8 +26,22 @@ pub(crate) struct Waiters {
 impl Waiters {
     #[inline]
     pub(crate) fn any(&self) -> bool {
-        !self.stack.is_empty()
+        !self.stack.is_empty() || !self.firing.is_empty()
     }
+
+    fn change_firing(&self, change: impl Fn(&mut Vec<Arc<Due>>)) {
+        let Ok(()) = self.firing.update(|firing| {
+            let mut firing = firing.cloned().unwrap_or_default();
+            change(&mut firing);
+            Ok::<_, std::convert::Infallible>((!firing.is_empty()).then_some(firing))
+        });
+    }
+}
+
+/// Waiters that any pusher may fire, so that one slow callback does not strand the rest.
+struct Due {
+    waiters: Vec<Arc<Waiter>>,
+    next: AtomicUsize,
 }
 
 struct Waiter {
@@ -136,10 +152,26 @@ impl Shared {
         // Those that came after the push go back before any user code can hold them up.
         let (due, early): (Vec<_>, _) = waiters.into_iter().partition(|waiter| waiter.sequence < end);
         self.put_back(channel, early);
+        let due = Arc::new(Due { waiters: due, next: AtomicUsize::new(0) });
+        if due.waiters.len() > 1 {
+            channel.waiters.change_firing(|firing| firing.push(Arc::clone(&due)));
+        }
+        self.fire(channel, &due, usize::MAX);
+        for others in channel.waiters.firing.load().iter().flat_map(|firing| firing.iter()) {
+            self.fire(channel, others, HELPING_LIMIT);
+        }
+    }
+
+    fn fire(&self, channel: &Channel, due: &Arc<Due>, limit: usize) {
         let mut last = None;
-        for waiter in due {
+        for _ in 0..limit {
+            let index = due.next.fetch_add(1, Relaxed);
+            let Some(waiter) = due.waiters.get(index) else { return };
+            if index > 0 && index + 1 == due.waiters.len() {
+                channel.waiters.change_firing(|firing| firing.retain(|other| !Arc::ptr_eq(other, due)));
+            }
             if waiter.try_fire(self, &mut last) == Turn::Unfinished {
-                self.hand_over(waiter);
+                self.hand_over(Arc::clone(waiter) as _);
             }
         }
     }

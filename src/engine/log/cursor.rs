@@ -170,10 +170,10 @@ impl Cursor {
         run.slots.clone().map(move |index| lease.message(index))
     }
 
-    /// Segments that the cursor has left and still holds.
+    /// About how many bytes each message of the current segment takes.
     #[inline]
-    pub(crate) fn passed(&self) -> &[Lease] {
-        &self.passed
+    pub(crate) fn bytes_per_message(&self) -> usize {
+        self.current.as_ref().map_or(0, Lease::bytes_per_message)
     }
 
     /// Ends every run.

@@ -43,6 +43,7 @@ pub(crate) struct Segment {
     slots: NonNull<AtomicU64>,
     records: NonNull<u64>,
     capacity: usize,
+    bytes_per_message: usize,
 }
 
 // SAFETY: the body is shared only through leases. Its slots are atomic, and each record is written
@@ -331,6 +332,12 @@ impl Lease {
         size_of::<Segment>() + self.segment().body.words * 8
     }
 
+    /// About how many bytes each of its messages takes.
+    #[inline]
+    pub(super) fn bytes_per_message(&self) -> usize {
+        self.segment().bytes_per_message
+    }
+
     /// About how many messages it holds, and how many words their records take.
     pub(super) fn usage(&self) -> (usize, usize) {
         (self.end().index, (self.segment().state.load(Relaxed) & FIELD) as usize)
@@ -396,8 +403,10 @@ impl Unlinked {
         let state = AtomicU64::new(ONE_LEASE + reserved as u64);
         // SAFETY: the body has this many words of slots, and the records follow.
         let (slots, records) = (body.start.cast(), unsafe { body.start.add((capacity + 1) * SLOT_WORDS) });
+        let bytes_per_message = body.words * 8 / capacity.max(1);
         let (place, address) = (Place::default(), NonNull::dangling());
-        let segment = Arc::new(Segment { state, room, address, body, place, slots, records, capacity });
+        let segment =
+            Arc::new(Segment { state, room, address, body, place, slots, records, capacity, bytes_per_message });
         let segment = Arc::into_raw(segment).cast_mut();
         // SAFETY: header and body are ours alone, and the body is large enough.
         let lease = unsafe {

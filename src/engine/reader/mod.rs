@@ -9,7 +9,7 @@ pub use batch::{Batch, Kept};
 pub(crate) use bell::Bell;
 pub(crate) use sources::Watcher;
 
-use super::park::{self, Deadline};
+use super::park::Deadline;
 use super::sync::SeqCst;
 use super::{ChannelHandle, Engine, Error, Gap, NOW, Namespace, Result, Timestamp, Token, Topic};
 use bell::{Bells, Sleeper};
@@ -112,6 +112,9 @@ impl Reader {
     /// Follows `topic` from the cursor `since`. If the reader already follows it, nothing changes.
     ///
     /// A message that matches several of a reader's topics arrives once for each.
+    ///
+    /// A cursor is exact within its own channel. Across channels it is so only if one thread does all
+    /// the pushing, so a pattern that starts from a timestamp otherwise begins with a gap.
     pub fn subscribe<'a>(&mut self, topic: impl Into<Topic<'a>>, since: Timestamp) -> Result<Token> {
         let topic = topic.into();
         self.engine.config().check_topic(topic)?;
@@ -193,8 +196,8 @@ impl Reader {
             if len > 0 || limit == 0 || deadline.has_passed() {
                 break len;
             }
-            if !deadline.spin() && park::with_waker(|waker| self.sleep(waker)) {
-                deadline.park();
+            if !deadline.spin() {
+                deadline.sleep(|waker| self.sleep(waker));
             }
         };
         Ok(Batch { reader: self, len })
@@ -206,9 +209,14 @@ impl Reader {
     /// The waker runs on a pushing thread, and must not block or panic. Receiving or subscribing
     /// ends the arrangement.
     pub fn sleep(&mut self, waker: &Waker) -> bool {
-        self.sources.release(true);
+        self.release();
         self.look_for_news(true);
         self.sources.earliest().is_none() && self.pattern_gaps.is_empty() && self.bells.sleep(waker)
+    }
+
+    /// Holds no segment until the next receive.
+    pub(crate) fn release(&mut self) {
+        self.sources.release(true);
     }
 
     /// Ends a [`sleep`](Self::sleep), which spares pushers the cost of waking.

@@ -40,7 +40,10 @@ impl Reader {
                 pattern.introduce(&channel);
             }
             // After the search, which misses a channel only if that has been forgotten.
-            if asked > now || (asked != OLDEST && asked < shared.directory.forgotten_anywhere()) {
+            let may_be_forgotten = asked < shared.directory.forgotten_anywhere();
+            // Another thread's push may have landed, in another channel, just behind the cursor.
+            let may_be_overtaken = shared.counters.pushed.by_several_threads();
+            if asked > now || (asked != OLDEST && (may_be_forgotten || may_be_overtaken)) {
                 self.pattern_gaps.push((token, Gap { timestamp: since, missed: None }));
             }
         }

@@ -8,7 +8,7 @@
 
 use super::bell::Bell;
 use crate::engine::channel::Channel;
-use crate::engine::log::{Cursor, Lease, Next, Run};
+use crate::engine::log::{Cursor, Next, Run};
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicU64, MODEL_CHECKING, Release};
@@ -20,8 +20,8 @@ use std::sync::Arc;
 
 /// Up to this many sources are looked at directly, which costs their pushers nothing.
 const FEW: usize = if MODEL_CHECKING { 1 } else { 4 };
-/// A batch ends once it holds on to this much memory.
-const MAX_BATCH_BYTES: usize = 4 << 20;
+/// A batch ends once its messages come to about this much.
+const MAX_BATCH_BYTES: usize = 1 << 20;
 
 /// A reader, as one channel sees it.
 pub(crate) struct Watcher {
@@ -241,6 +241,7 @@ impl Sources {
                 let run = source.cursor.take(limit - count, until);
                 if run.len() > 0 {
                     count += run.len();
+                    bytes += run.len() * source.cursor.bytes_per_message();
                     parts.push(Part::Messages { source: key, run });
                 }
             } else if let Some(gap) = source.cursor.take_gap() {
@@ -249,9 +250,7 @@ impl Sources {
                 parts.push(Part::Gap { source: key, gap });
             }
             source.watcher.position.store(source.cursor.sequence(), Release);
-            let passed = source.cursor.passed().len();
             next = source.cursor.peek(&index);
-            bytes += source.cursor.passed()[passed..].iter().map(Lease::bytes).sum::<usize>();
             self.hold(key);
             self.place(key, next);
         }

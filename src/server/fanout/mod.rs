@@ -11,7 +11,7 @@ mod outbox;
 use super::protocol::Encoding;
 use crate::{Engine, Event, NOW, Reader, Result, Token, Topic};
 use feed::{Feed, Order};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use outbox::{Outbox, Pending, Reason, Scratch};
 use slab::Slab;
 use std::collections::VecDeque;
@@ -35,9 +35,20 @@ pub(super) struct Fanout {
     ordered: Option<Token>,
     /// Bytes of payload ever encoded, with an allowance for each frame.
     pub(super) encoded: u64,
-    /// Connections that have missed messages. No protocol here can tell them, so they must be closed.
-    pub(super) gapped: Vec<usize>,
+    /// Connections whose subscriptions have been ended. No protocol here can say why, so they must be closed.
+    pub(super) cut_off: Vec<(usize, Loss)>,
+    /// Connections whose sockets are full.
+    blocked: HashSet<usize>,
+    max_lag: usize,
+    /// `encoded` when lags were last checked.
+    lags_checked: u64,
     scratch: Scratch,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Loss {
+    Evicted,
+    TooFarBehind,
 }
 
 /// The subscribers of one topic that share an encoding.
@@ -69,6 +80,8 @@ struct Client {
     subscriptions: HashMap<Token, usize>,
     queued: bool,
     blocked: bool,
+    /// It gets nothing more, not even a reply: that would hide what it has missed.
+    cut_short: bool,
 }
 
 impl Client {
@@ -91,7 +104,7 @@ fn audience(audiences: &mut Vec<Audience>, encoding: Encoding) -> &mut Audience 
 }
 
 impl Fanout {
-    pub(super) fn new(engine: &Engine) -> Self {
+    pub(super) fn new(engine: &Engine, max_lag: usize) -> Self {
         Self {
             reader: engine.reader(),
             topics: Vec::new(),
@@ -101,7 +114,10 @@ impl Fanout {
             order: 0,
             ordered: None,
             encoded: 0,
-            gapped: Vec::new(),
+            cut_off: Vec::new(),
+            blocked: HashSet::default(),
+            max_lag,
+            lags_checked: 0,
             scratch: Scratch::default(),
         }
     }
@@ -114,6 +130,8 @@ impl Fanout {
 
     pub(super) fn remove_client(&mut self, key: usize) {
         self.leave_all(key);
+        self.blocked.remove(&key);
+        self.cut_off.retain(|client| client.0 != key);
         // Its key may still be in the queue, and must not get there twice for the next owner.
         self.clients[key] = Client { queued: self.clients[key].queued, ..Client::default() };
     }
@@ -126,6 +144,9 @@ impl Fanout {
         if is_new {
             self.join(client, token, encoding);
             self.reader.set_weight(token, self.members(token));
+        }
+        if self.clients[client].cut_short {
+            self.leave_all(client);
         }
         Ok(is_new)
     }
@@ -203,7 +224,13 @@ impl Fanout {
     pub(super) fn catch_up(&mut self) {
         let Some(mut reached) = self.pump() else { return };
         let goal = self.reader.engine().latest();
+        let mut checked = self.encoded;
         while reached <= goal {
+            // Nothing is written meanwhile, so even a socket with room can fall too far behind.
+            if self.encoded - checked > self.max_lag as u64 {
+                checked = self.encoded;
+                self.check_lags(self.queue.clone());
+            }
             let Some(further) = self.pump() else { return };
             reached = further;
         }
@@ -212,17 +239,18 @@ impl Fanout {
     /// Encodes one batch. Returns the time of its last event, or `None` if there was nothing.
     pub(super) fn pump(&mut self) -> Option<u64> {
         let mut reached = None;
-        let mut gaps = Vec::new();
+        let mut gaps = HashSet::default();
         self.reader.try_recv(BATCH).iter().for_each(|event| {
             let (origin, message) = match event {
                 Event::Message(origin, message) => (origin, message),
                 Event::Gap(origin, _) => {
                     reached = reached.or(Some(0));
-                    return gaps.push(origin.token);
+                    gaps.insert(origin.token);
+                    return;
                 }
             };
             reached = Some(message.timestamp);
-            if gaps.contains(&origin.token) {
+            if !gaps.is_empty() && gaps.contains(&origin.token) {
                 return;
             }
             if self.ordered.replace(origin.token) != Some(origin.token) {
@@ -243,26 +271,29 @@ impl Fanout {
             }
         });
         if !gaps.is_empty() {
-            self.cut_off(&gaps);
+            let affected = self.subscriptions.iter().filter(|(_, subscription)| gaps.contains(&subscription.token));
+            for client in affected.map(|(_, subscription)| subscription.client).collect::<HashSet<_>>() {
+                self.cut_short(client, Loss::Evicted);
+            }
+        }
+        if self.encoded - self.lags_checked > self.max_lag as u64 / 16 {
+            self.lags_checked = self.encoded;
+            self.check_lags(self.blocked.iter().copied().collect());
         }
         reached
     }
 
-    /// Ends the subscriptions to topics with a gap, so that nothing after it reaches them.
-    #[cold]
-    fn cut_off(&mut self, gaps: &[Token]) {
-        let affected = self.subscriptions.iter().filter(|(_, subscription)| gaps.contains(&subscription.token));
-        let affected: Vec<_> = affected.map(|(_, subscription)| (subscription.client, subscription.token)).collect();
-        for (client, token) in affected {
-            self.leave(client, token);
-            self.recount(token);
-            self.gapped.push(client);
+    fn check_lags(&mut self, clients: VecDeque<usize>) {
+        for client in clients {
+            if !self.clients[client].subscriptions.is_empty() && self.lag(client) > self.max_lag {
+                self.cut_short(client, Loss::TooFarBehind);
+            }
         }
     }
 
     /// Puts `reply` after everything that has been encoded so far.
     pub(super) fn reply(&mut self, client: usize, reply: &[u8]) {
-        if !reply.is_empty() {
+        if !reply.is_empty() && !self.clients[client].cut_short {
             (self.order, self.ordered) = (self.order + 1, None);
             self.clients[client].outbox.add_reply(self.order, reply);
         }
@@ -283,7 +314,9 @@ impl Fanout {
     }
 
     /// Gives up all of a client's output but the frames that are partly written.
-    pub(super) fn cut_short(&mut self, client: usize) {
+    fn cut_short(&mut self, client: usize, loss: Loss) {
+        self.clients[client].cut_short = true;
+        self.cut_off.push((client, loss));
         self.leave_all(client);
         self.clients[client].outbox.cut_short();
     }
@@ -292,13 +325,11 @@ impl Fanout {
         self.queue.pop_front().inspect(|&client| self.clients[client].queued = false)
     }
 
-    pub(super) fn is_blocked(&self, client: usize) -> bool {
-        self.clients[client].blocked
-    }
-
     pub(super) fn unblock(&mut self, key: usize) {
-        self.clients[key].blocked = false;
-        self.clients[key].enqueue(key, &mut self.queue);
+        if std::mem::take(&mut self.clients[key].blocked) {
+            self.blocked.remove(&key);
+            self.clients[key].enqueue(key, &mut self.queue);
+        }
     }
 
     /// Makes one write to a client, if it has output and is not blocked. Queues it if more is left.
@@ -311,8 +342,16 @@ impl Fanout {
         if client.blocked || client.outbox.pending.is_empty() {
             return Ok(0);
         }
-        let written = client.outbox.write(&mut self.scratch, write);
-        client.blocked = written.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        let written = match client.outbox.write(&mut self.scratch, write) {
+            Ok(written) => written,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                client.blocked = true;
+                self.blocked.insert(key);
+                return Ok(0);
+            }
+            Err(error) => return Err(error),
+        };
         client.outbox.drop_finished(|key, index| {
             let subscription = &mut self.subscriptions[key];
             subscription.place = index.map_or_else(
@@ -326,6 +365,6 @@ impl Fanout {
             );
         });
         client.enqueue(key, &mut self.queue);
-        written
+        Ok(written)
     }
 }
