@@ -21,7 +21,7 @@ enum { MAX_READERS = 1000, BATCH = 256, WAKE_UPS = 2000 };
 
 static const char *way;
 static size_t readers, bytes, capacity;
-static bool zeromq, by_descriptor, timing_wake_ups;
+static bool zeromq, by_descriptor, in_batches, timing_wake_ups;
 static tmq_channel *channel;
 static tmq_reader *reader[MAX_READERS];
 static void *publisher, *subscriber[MAX_READERS];
@@ -131,6 +131,16 @@ static void time_wake_ups(char *payload) {
     printf("%f %f\n", wake_ups[WAKE_UPS / 2], wake_ups[WAKE_UPS * 99 / 100]);
 }
 
+/* Pushes the next 128 messages. */
+static void push_many(char *payloads, uint64_t first) {
+    tmq_bytes batch[128];
+    for (uint64_t n = 0, number = first; n < 128; n++, number++) {
+        if (in_batches) batch[n] = (tmq_bytes){memcpy(payloads + n * bytes, &number, sizeof number), bytes};
+        else push(payloads, number);
+    }
+    if (in_batches) CHECK(tmq_channel_push_batch(channel, batch, 128, NULL) == TMQ_OK);
+}
+
 /* The pusher stays within a window of the slowest reader, so that no system drops anything. */
 static void time_flood(char *payload) {
     const uint64_t window = bytes <= 256 ? 32768 : bytes <= 32768 ? (8 << 20) / bytes : 256;
@@ -138,7 +148,7 @@ static void time_flood(char *payload) {
     for (int second = 0; second < 2; second++) {
         received = received_by_all, started = now();
         while (now() - started < 1000000000)
-            for (int room = sent < received_by_all + window - 128 ? 128 : 0; room > 0; room--) push(payload, sent++);
+            if (sent < received_by_all + window - 128) push_many(payload, sent), sent += 128;
     }
     printf("%f\n", (received_by_all - received) * readers * 1e9 / (now() - started));
 }
@@ -148,13 +158,14 @@ int main(int argc, char **argv) {
     CHECK(argc == 4);
     way = argv[1], readers = atol(argv[2]), bytes = atol(argv[3]);
     zeromq = strcmp(way, "zeromq") == 0, by_descriptor = strcmp(way, "tmq-epoll") == 0;
+    in_batches = strcmp(way, "tmq-batch") == 0;
     capacity = strcmp(way, "tmq-single") == 0 ? 1 : BATCH;
     if ((timing_wake_ups = readers == 0)) readers = 1;
     CHECK(readers <= MAX_READERS && bytes >= 8);
     set_up();
     pthread_create(&receiver, NULL, receive_until_stopped, NULL);
     pin(0);
-    (timing_wake_ups ? time_wake_ups : time_flood)(calloc(1, bytes));
+    (timing_wake_ups ? time_wake_ups : time_flood)(calloc(128, bytes));
     stop = true;
     return pthread_join(receiver, NULL);
 }

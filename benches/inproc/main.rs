@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::broadcast;
 
 const RUNS: usize = 3;
-const WAYS: [&str; 5] = ["tmq", "tmq-single", "tmq-epoll", "zeromq", "tokio"];
+const WAYS: [&str; 6] = ["tmq", "tmq-batch", "tmq-single", "tmq-epoll", "zeromq", "tokio"];
 
 fn build_driver() -> PathBuf {
     let library = std::env::current_exe().unwrap().with_file_name("libtmq.so");

@@ -1,4 +1,4 @@
-//! Blocking the calling thread until it is woken or its time is up.
+//! How a thread waits for messages: spinning, sleeping, and pacing itself.
 
 use super::sys;
 use std::sync::Arc;
@@ -57,5 +57,37 @@ impl Deadline {
         if arrange(&Arc::clone(&woken).into()) {
             sys::futex_wait(&woken.0, 0, self.timeout.map(|timeout| timeout.saturating_sub(self.elapsed())));
         }
+    }
+}
+
+/// Keeps a reader off the heels of a busy pusher.
+///
+/// Each look at the end of a log takes cache lines from the pusher, which then runs at a fraction of
+/// its speed. So a reader that keeps finding a little looks less often, and finds more.
+#[derive(Default)]
+pub(crate) struct Pace {
+    /// Consecutive looks that found something, but not all that they could take.
+    streak: u32,
+    last: Option<Instant>,
+}
+
+impl Pace {
+    const INTERVAL: Duration = Duration::from_micros(10);
+
+    #[inline]
+    pub(crate) fn before_looking(&self) {
+        while self.last.is_some_and(|last| last.elapsed() < Self::INTERVAL) {
+            std::hint::spin_loop();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn after_finding(&mut self, found: usize, limit: usize) {
+        if found == 0 {
+            self.streak = 0;
+        } else if found < limit {
+            self.streak = self.streak.saturating_add(1);
+        }
+        self.last = (self.streak > 2 && found < limit).then(Instant::now);
     }
 }

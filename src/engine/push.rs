@@ -112,9 +112,9 @@ impl Shared {
         } else if History::has_new_matches(channel) {
             self.history.charge(channel, 0);
         }
-        if channel.has_callbacks() {
-            let index = appended.last_appended();
-            let (sequence, message) = (appended.first() + index as u64, appended.message(index));
+        let index = appended.last_appended();
+        if let Some(message) = appended.messages(index..index + 1).next().filter(|_| channel.has_callbacks()) {
+            let sequence = appended.first() + index as u64;
             self.run_callbacks(channel, &Fresh { sequence, message, count: appended.appended() });
         }
         self.make_room();

@@ -3,7 +3,7 @@
 use super::descriptor::Descriptor;
 use super::message::tmq_message;
 use super::status::{Outcome, TMQ_CLOSED, TMQ_GAP, TMQ_OK, TMQ_TIMEOUT, tmq_status};
-use crate::{Closer, Event, Kept, Reader, Token, Topic};
+use crate::{Closer, Event, Kept, Message, Origin, Reader, Token, Topic};
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -20,6 +20,34 @@ pub(super) struct Inbox {
     /// That batch's memory, once the reader may no longer hold it.
     kept: Option<Kept>,
     descriptor: Option<Descriptor>,
+}
+
+/// Puts `messages` in `out`, or in `rest` from where they cannot go there. Returns how many went to `out`.
+#[inline(never)]
+fn deliver<'a>(
+    origin: Origin<'_>,
+    mut messages: impl ExactSizeIterator<Item = Message<'a>>,
+    out: &mut [MaybeUninit<tmq_message>],
+    rest: &mut VecDeque<(Token, tmq_message)>,
+) -> usize {
+    let blank = tmq_message::new(Event::Message(origin, Message { timestamp: 0, data: &[], mark: 0 }));
+    let convert = |Message { timestamp, data, mark }| tmq_message {
+        data: data.as_ptr().cast(),
+        len: data.len(),
+        timestamp,
+        mark,
+        ..blank
+    };
+    if rest.is_empty() && messages.len() <= out.len() {
+        // The usual case, in a form that compiles to a tight loop.
+        let count = messages.len();
+        out.iter_mut().zip(messages).for_each(|(slot, message)| _ = slot.write(convert(message)));
+        return count;
+    }
+    let direct = if rest.is_empty() { out.len() } else { 0 };
+    out[..direct].iter_mut().zip(&mut messages).for_each(|(slot, message)| _ = slot.write(convert(message)));
+    rest.extend(messages.map(|message| (origin.token, convert(message))));
+    direct
 }
 
 impl Inbox {
@@ -79,15 +107,14 @@ impl Inbox {
         } else if self.rest.is_empty() {
             self.kept = None;
             match self.reader.recv(out.len().max(READ_AHEAD), timeout) {
-                Ok(batch) => batch.iter().for_each(|event| match (event, out.get_mut(count)) {
-                    (Event::Message(..), Some(slot)) if self.rest.is_empty() => {
-                        slot.write(tmq_message::new(event));
-                        count += 1;
+                Ok(batch) => {
+                    for (origin, run) in batch.runs() {
+                        match run {
+                            Err(gap) => self.rest.push_back((origin.token, tmq_message::new(Event::Gap(origin, gap)))),
+                            Ok(messages) => count += deliver(origin, messages, &mut out[count..], &mut self.rest),
+                        }
                     }
-                    (Event::Message(origin, _) | Event::Gap(origin, _), _) => {
-                        self.rest.push_back((origin.token, tmq_message::new(event)))
-                    }
-                }),
+                }
                 Err(_) => status = TMQ_CLOSED,
             }
         }

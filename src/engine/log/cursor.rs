@@ -52,6 +52,16 @@ impl Run {
     }
 }
 
+/// The end of the slots at the start of `range` for which `holds`.
+#[inline]
+fn partition(mut range: Range<usize>, holds: impl Fn(usize) -> bool) -> usize {
+    while !range.is_empty() {
+        let middle = range.start.midpoint(range.end);
+        range = if holds(middle) { middle + 1..range.end } else { range.start..middle };
+    }
+    range.start
+}
+
 impl Cursor {
     /// The position of the first message that is later than `time` and still kept.
     pub(crate) fn seek(index: &impl Index, time: Timestamp) -> Self {
@@ -65,15 +75,8 @@ impl Cursor {
             lease = log.follow(&lease, address).unwrap_or_else(|| log.head());
             end = lease.end();
         }
-        let (mut low, mut high) = (if end.last <= time { end.index } else { 0 }, end.index);
-        while low < high {
-            let middle = low.midpoint(high);
-            if lease.timestamp(middle).is_some_and(|timestamp| timestamp <= time) {
-                low = middle + 1;
-            } else {
-                high = middle;
-            }
-        }
+        let is_before = |index| lease.timestamp(index).is_some_and(|timestamp| timestamp <= time);
+        let low = if end.last <= time { end.index } else { partition(0..end.index, is_before) };
         let (sequence, previous) = (lease.first() + low as u64, lease.timestamp_before(low));
         Self { sequence, previous, current: Some(lease), ..Self::default() }
     }
@@ -142,11 +145,15 @@ impl Cursor {
         let mut slots = 0..0;
         if let Some(lease) = &self.current {
             let first = (self.sequence - lease.first()) as usize;
-            slots = first..first;
-            while slots.len() < limit {
-                let Some(timestamp) = lease.timestamp(slots.end).filter(|&timestamp| timestamp <= until) else { break };
-                self.previous = timestamp;
-                slots.end += 1;
+            let is_due = |index| lease.timestamp(index).is_some_and(|timestamp| timestamp <= until);
+            // In strides that double, so that a short run touches little and a long one costs little.
+            let (mut end, most, mut stride) = (first, lease.capacity().min(first.saturating_add(limit)), 1);
+            while end + stride <= most && is_due(end + stride - 1) {
+                (end, stride) = (end + stride, stride * 2);
+            }
+            slots = first..partition(end..most.min(end + stride - 1), is_due);
+            if !slots.is_empty() {
+                self.previous = lease.timestamp_before(slots.end);
             }
             self.sequence += slots.len() as u64;
         }
@@ -164,10 +171,10 @@ impl Cursor {
     }
 
     #[inline]
-    pub(crate) fn messages<'a>(&'a self, run: &Run) -> impl Iterator<Item = Message<'a>> + use<'a> {
+    pub(crate) fn messages<'a>(&'a self, run: &Run) -> impl ExactSizeIterator<Item = Message<'a>> + use<'a> {
         let lease = self.passed.get(run.segment).or(self.current.as_ref());
         let lease = lease.expect("a run is read before its segment is let go");
-        run.slots.clone().map(move |index| lease.message(index))
+        lease.messages(run.slots.clone())
     }
 
     /// About how many bytes each message of the current segment takes.

@@ -18,6 +18,7 @@ use crate::engine::sync::{Acquire, AtomicU64, Relaxed, SeqCst};
 use crate::engine::{Message, Timestamp};
 use crossbeam_epoch as epoch;
 use crossbeam_utils::Backoff;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::{mem, slice, sync::Arc};
 
@@ -77,12 +78,13 @@ pub(super) fn record_words(len: usize) -> usize {
     1 + len.div_ceil(8)
 }
 
+/// Starts fetching a cache line that this thread is about to write.
 #[inline(always)]
 fn prefetch(_address: *const u64) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is only a hint, and any address will do.
     unsafe {
-        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
+        std::arch::asm!("prefetchw [{}]", in(reg) _address.addr(), options(nomem, nostack, preserves_flags));
     }
 }
 
@@ -182,8 +184,8 @@ impl Lease {
         }
         // Segments come round through the whole history, so the next records' lines are cold.
         let next = self.segment().records.as_ptr().wrapping_add(offset + record_words(payload.len()));
-        prefetch(next.wrapping_add(8));
         prefetch(next.wrapping_add(16));
+        prefetch(next.wrapping_add(24));
         Record { offset }
     }
 
@@ -193,7 +195,7 @@ impl Lease {
         let slot = Slot::Message { delay: timestamp - self.start(), offset: record.offset };
         let committed = self.replace(end, slot);
         if committed {
-            prefetch(self.segment().slots.as_ptr().wrapping_add(end.index + 8).cast());
+            prefetch(self.segment().slots.as_ptr().wrapping_add(end.index + 24).cast());
             self.progress = (self.progress & !FIELD) + ONE_APPENDED + end.index as u64 + 1;
         }
         committed
@@ -238,17 +240,22 @@ impl Lease {
     }
 
     /// # Panics
-    /// If the slot holds no message.
+    /// If one of the slots holds no message.
     #[inline]
-    pub(crate) fn message(&self, index: usize) -> Message<'_> {
-        let Slot::Message { delay, offset } = self.slot(index) else { panic!("not a message") };
-        // SAFETY: the record was complete before its slot was filled, and never changes.
-        let (header, data) = unsafe {
-            let record = self.segment().records.add(offset);
-            let header = record.read();
-            (header, slice::from_raw_parts(record.add(1).cast().as_ptr(), (header >> 8) as usize))
-        };
-        Message { timestamp: self.start() + delay, data, mark: header as u8 }
+    pub(crate) fn messages(&self, slots: Range<usize>) -> impl ExactSizeIterator<Item = Message<'_>> {
+        let &Segment { slots: first, records, capacity, place: Place { start, .. }, .. } = self.segment();
+        // SAFETY: the slots are initialised, and the lease keeps the body.
+        let all = unsafe { slice::from_raw_parts(first.as_ptr(), capacity) };
+        all[slots].iter().map(move |slot| {
+            let Slot::Message { delay, offset } = Slot::unpack(slot.load(Acquire)) else { panic!("not a message") };
+            // SAFETY: the record was complete before its slot was filled, and never changes.
+            let (header, data) = unsafe {
+                let record = records.add(offset);
+                let header = record.read();
+                (header, slice::from_raw_parts(record.add(1).cast().as_ptr(), (header >> 8) as usize))
+            };
+            Message { timestamp: start + delay, data, mark: header as u8 }
+        })
     }
 
     #[inline]
@@ -289,6 +296,11 @@ impl Lease {
     #[inline]
     pub(crate) fn start(&self) -> Timestamp {
         self.place().start
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.segment().capacity
     }
 
     pub(crate) fn is_stub(&self) -> bool {

@@ -4,7 +4,7 @@ use crate::engine::channel::Channel;
 use crate::engine::log::Cursor;
 use crate::engine::name::Label;
 use crate::engine::patterns::Pattern;
-use crate::engine::{Event, Name, Origin, Token};
+use crate::engine::{Event, Gap, Message, Name, Origin, Token};
 use std::sync::Arc;
 
 /// Events in their order. They point into the shared log, so nothing was copied to make them.
@@ -25,9 +25,22 @@ impl<'a> Batch<'a> {
         self.len == 0
     }
 
-    /// The events. [`for_each`](Iterator::for_each) is the fastest way through them.
+    /// The events.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Event<'a>> + use<'a> {
+        self.runs().flat_map(|(origin, run)| {
+            let gap = run.as_ref().err().map(|&gap| Event::Gap(origin, gap));
+            gap.into_iter().chain(run.into_iter().flatten().map(move |message| Event::Message(origin, message)))
+        })
+    }
+
+    /// The same events, in runs of one origin: consecutive messages, or a gap. It is the fastest way
+    /// through them.
+    #[inline]
+    pub fn runs(
+        &self,
+    ) -> impl Iterator<Item = (Origin<'a>, Result<impl ExactSizeIterator<Item = Message<'a>> + use<'a>, Gap>)> + use<'a>
+    {
         let reader = self.reader;
         let origin = move |Name { namespace, bytes: channel }, token: Token| {
             let pattern = match &reader.subscriptions[token.0] {
@@ -36,20 +49,16 @@ impl<'a> Batch<'a> {
             };
             Origin { namespace, channel, pattern, token }
         };
-        reader.parts.iter().flat_map(move |part| {
-            let (gap, messages) = match part {
-                Part::Messages { source, run } => {
-                    let source = &reader.sources.all[*source];
-                    let origin = origin(source.channel.name(), source.token);
-                    (None, Some(source.cursor.messages(run).map(move |message| Event::Message(origin, message))))
-                }
-                Part::Gap { source, gap } => {
-                    let source = &reader.sources.all[*source];
-                    (Some(Event::Gap(origin(source.channel.name(), source.token), *gap)), None)
-                }
-                Part::PatternGap { token, gap } => (Some(Event::Gap(origin(Label::EMPTY.into(), *token), *gap)), None),
-            };
-            gap.into_iter().chain(messages.into_iter().flatten())
+        reader.parts.iter().map(move |part| match part {
+            Part::Messages { source, run } => {
+                let source = &reader.sources.all[*source];
+                (origin(source.channel.name(), source.token), Ok(source.cursor.messages(run)))
+            }
+            Part::Gap { source, gap } => {
+                let source = &reader.sources.all[*source];
+                (origin(source.channel.name(), source.token), Err(*gap))
+            }
+            Part::PatternGap { token, gap } => (origin(Label::EMPTY.into(), *token), Err(*gap)),
         })
     }
 }

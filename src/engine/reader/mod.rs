@@ -9,7 +9,7 @@ pub use batch::{Batch, Kept};
 pub(crate) use bell::Bell;
 pub(crate) use sources::Watcher;
 
-use super::park::Deadline;
+use super::park::{Deadline, Pace};
 use super::sync::SeqCst;
 use super::{ChannelHandle, Engine, Error, Gap, NOW, Namespace, Result, Timestamp, Token, Topic};
 use bell::{Bells, Sleeper};
@@ -50,6 +50,7 @@ pub struct Reader {
     pattern_gaps: Vec<(Token, Gap)>,
     bells: Bells,
     rung: Vec<usize>,
+    pace: Pace,
     /// The latest batch.
     parts: Vec<Part>,
     engine: Engine,
@@ -104,6 +105,7 @@ impl Reader {
             pattern_gaps: Vec::new(),
             bells: Bells::new(),
             rung: Vec::new(),
+            pace: Pace::default(),
             parts: Vec::new(),
             engine,
         }
@@ -186,13 +188,17 @@ impl Reader {
     }
 
     /// Takes up to `limit` events, waiting for the first. The batch is empty if `timeout` passes.
+    ///
+    /// While messages come without pause, it gathers them for up to 10 µs, which spares the pusher.
     pub fn recv(&mut self, limit: usize, timeout: Option<Duration>) -> Result<Batch<'_>> {
         let mut deadline = Deadline::new(timeout);
         let len = loop {
             if self.bells.sleeper.closed.load(SeqCst) {
                 return Err(Error::Closed);
             }
+            self.pace.before_looking();
             let len = self.fill(limit);
+            self.pace.after_finding(len, limit);
             if len > 0 || limit == 0 || deadline.has_passed() {
                 break len;
             }
