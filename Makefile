@@ -14,7 +14,7 @@ RELEASE := $(TARGET)/release
 DIST := $(TARGET)/dist
 SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
 
-.PHONY: all install uninstall header test tools lint loom sanitize
+.PHONY: all install uninstall erlang nif bench-erlang header test tools lint loom sanitize
 .DELETE_ON_ERROR:
 
 all: $(DIST)/libtmq.a $(DIST)/libtmq.so.$(VERSION)
@@ -60,28 +60,50 @@ uninstall:
 	rm -f "$(DESTDIR)$(BINDIR)/tmq" "$(DESTDIR)$(INCLUDEDIR)/tmq.h" "$(DESTDIR)$(INCLUDEDIR)/tmq.hpp"
 	cd "$(DESTDIR)$(LIBDIR)" && rm -f libtmq.a libtmq.so $(SONAME) libtmq.so.$(VERSION) $(FILLED)
 
+ERLANG := bindings/erlang
+TMQ_PROFILE ?= release
+
+erlang: nif
+	mkdir -p $(ERLANG)/ebin
+	erlc -Werror -Wall +debug_info +warn_missing_spec_all -o $(ERLANG)/ebin $(ERLANG)/src/*.erl
+	cp $(ERLANG)/src/tinymq.app.src $(ERLANG)/ebin/tinymq.app
+
+# `install` replaces the file, where `cp` would overwrite it under a running VM.
+nif:
+	$(CARGO) build --locked --profile $(TMQ_PROFILE) --package tinymq_nif
+	install -m 755 $(TARGET)/$(TMQ_PROFILE:dev=debug)/libtinymq_nif.so $(ERLANG)/priv/tinymq_nif.so
+
+bench-erlang: erlang
+	mkdir -p $(TARGET)/bench-erlang
+	erlc -Werror -Wall -o $(TARGET)/bench-erlang benches/erlang/*.erl
+	erl -noshell -pa $(ERLANG)/ebin $(TARGET)/bench-erlang -run tinymq_bench main
+
 header:
 	WRITE_HEADER=1 $(CARGO) test --test header
 
 tools:
 	scripts/install-tools
 
-test: tools all
+test: tools all erlang
 	$(CARGO) test --locked
 	$(MAKE) loom sanitize
 	tests/install.sh
+	tests/erlang.sh
 
 lint: tools
-	$(CARGO) fmt --check
-	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
-	shellcheck .ci/run scripts/* tests/*.sh
+	shellcheck -x .ci/run scripts/* tests/*.sh tests/support/*.sh
+	erlc -Werror -Wall +strong_validation benches/erlang/*.erl
+	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
+	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src
 
 loom:
 	RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
 
 # RUSTC_BOOTSTRAP lets the stable compiler take the sanitizer flag, so no second toolchain is needed.
 sanitize:
-	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address" $(CARGO) test --locked --no-default-features --test engine \
+	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
 		--target $$(rustc --print host-tuple) --target-dir $(TARGET)/sanitize

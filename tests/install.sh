@@ -1,13 +1,8 @@
 #!/usr/bin/env bash
 # Installs the project in each supported way, and uses it from outside the checkout.
-set -euo pipefail
-checkout=$(cd "$(dirname "$0")/.." && pwd)
-target=$(realpath -m "${CARGO_TARGET_DIR:-$checkout/target}")
-scratch=$(mktemp -d)
-trap 'jobs -p | xargs -r kill; rm -rf "$scratch"' EXIT
-trap 'echo "install.sh: line $LINENO failed" >&2' ERR
-set -E
-cd "$scratch"
+set -Eeuo pipefail
+# shellcheck source=tests/support/scratch.sh
+source "$(dirname "$0")/support/scratch.sh"
 
 prints_two_three() { [[ $("$@") == $'two\nthree' ]]; }
 needs_shared_tmq() { [[ $(readelf -d "$1") == *'[libtmq.so.0]'* ]]; }
@@ -85,11 +80,7 @@ cargo install --quiet --debug --locked --path package --root from-package
 serves from-package/bin/tmq
 
 echo "cargo install --git"
-mkdir repository
-(cd "$checkout" && git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T -) | tar -x -C repository
-git -C repository init -q
-git -C repository add .
-git -C repository -c user.name=test -c user.email=test@example.invalid commit -qm "A snapshot"
+snapshot repository
 cargo install --quiet --debug --locked --git "file://$scratch/repository" --root from-git
 serves from-git/bin/tmq
 

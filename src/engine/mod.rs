@@ -269,7 +269,12 @@ impl Engine {
         self.shared().directory.get(channel.into()).map_or(0, |channel| channel.subscribers.load(SeqCst))
     }
 
-    /// The same, and the pattern subscriptions that match it.
+    /// Pattern subscriptions.
+    pub fn patterns(&self) -> usize {
+        self.shared().patterns.len()
+    }
+
+    /// Subscriptions that a push to a channel would reach, by name or by pattern.
     pub fn receivers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
         let name = channel.into();
         let patterns = self.shared().patterns.matching(name, 0);

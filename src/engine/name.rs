@@ -8,6 +8,8 @@ pub enum Namespace {
     Plain,
     /// Redis's shard channels, which match no pattern.
     Shard,
+    /// Channels that match no pattern and that no socket can name, such as Erlang's that are not text.
+    Private,
 }
 
 /// A channel's name. Any string or bytes convert to one in the plain namespace.

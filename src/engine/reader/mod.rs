@@ -11,7 +11,7 @@ pub(crate) use sources::Watcher;
 
 use super::park::{Deadline, Pace};
 use super::sync::SeqCst;
-use super::{ChannelHandle, Engine, Error, Gap, NOW, Namespace, Result, Timestamp, Token, Topic};
+use super::{ChannelHandle, Engine, Error, Gap, NOW, Result, Timestamp, Token, Topic};
 use bell::{Bells, Sleeper};
 use foldhash::HashMap;
 use pattern::FollowedPattern;
@@ -89,8 +89,7 @@ fn pattern_bell(token: Token) -> usize {
 fn key(topic: Topic<'_>) -> Box<[u8]> {
     let kind = match topic {
         Topic::Pattern(_) => 0,
-        Topic::Channel(name) if name.namespace == Namespace::Plain => 1,
-        Topic::Channel(_) => 2,
+        Topic::Channel(name) => 1 + name.namespace as u8,
     };
     [&[kind], topic.bytes()].concat().into()
 }
@@ -220,8 +219,8 @@ impl Reader {
         self.sources.earliest().is_none() && self.pattern_gaps.is_empty() && self.bells.sleep(waker)
     }
 
-    /// Holds no segment until the next receive.
-    pub(crate) fn release(&mut self) {
+    /// Lets go of the latest batch's memory, for a reader that will not receive for some time.
+    pub fn release(&mut self) {
         self.sources.release(true);
     }
 

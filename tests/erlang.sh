@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# The OTP application: its tests on two OTP releases, and its use as a git dependency and in a release.
+set -Eeuo pipefail
+# shellcheck source=tests/support/scratch.sh
+source "$(dirname "$0")/support/scratch.sh"
+application=$checkout/bindings/erlang
+
+eunit() {
+    mkdir -p "$1/tinymq/ebin"
+    erlc -Werror -Wall -o "$1/tinymq/ebin" "$application"/{src,test}/*.erl
+    cp "$application/ebin/tinymq.app" "$1/tinymq/ebin"
+    ln -s "$application/priv" "$1/tinymq/priv"
+    erl -noshell -pa "$1/tinymq/ebin" -name tests@127.0.0.1 -setcookie "$RANDOM$RANDOM" -start_epmd false \
+        -kernel inet_dist_use_interface '{127,0,0,1}' \
+        -eval 'io:format("OTP ~s~n", [erlang:system_info(otp_release)]), halt(case eunit:test(tinymq_tests) of ok -> 0; _ -> 1 end).'
+}
+
+ERL_EPMD_PORT=$(erl -noshell -eval '{ok, S} = gen_tcp:listen(0, [{ip, loopback}]), {ok, P} = inet:port(S), io:write(P), halt().')
+export ERL_EPMD_PORT ERL_EPMD_ADDRESS=127.0.0.1
+epmd &
+
+eunit system
+if command -v micromamba >/dev/null; then
+    [[ -x $target/otp29/bin/erl ]] || micromamba create -y -q -p "$target/otp29" -c conda-forge 'erlang=29' >/dev/null
+    PATH=$target/otp29/bin:$PATH eunit newest
+else
+    echo "NOT TESTED: OTP 29, which comes from conda-forge and needs micromamba" >&2
+    [[ -z ${CI:-} ]]
+fi
+
+# Prints the Erlang or Elixir example from the docs.
+example() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`\$/q;/^\`\`\`/!p}" "$checkout/docs/erlang.md"; }
+
+echo "erl -pa"
+erl -noshell -pa "$application/ebin" -eval "$(example erlang | sed '$s/\.$//'), halt()."
+
+snapshot repository
+# Unoptimised, and sharing one build folder: these test the packaging, not the compiler.
+export CARGO_TARGET_DIR=$target/packaging TMQ_PROFILE=dev
+
+echo "rebar3: a git dependency, in a release"
+mkdir -p with_rebar3/src
+cat >with_rebar3/rebar.config <<END
+{deps, [{tinymq, {git, "file://$scratch/repository", {branch, "main"}}}]}.
+{relx, [{release, {user, "1"}, [user_app]}, {mode, prod}, {include_erts, false}]}.
+END
+echo '{application, user_app, [{vsn, "1"}, {description, ""}, {applications, [kernel, stdlib, tinymq]}]}.' >with_rebar3/src/user_app.app.src
+(cd with_rebar3 && rebar3 release >log 2>&1 || { cat log && false; })
+mv with_rebar3/_build/default/rel/user release
+rm -rf with_rebar3
+erl -noshell -mode embedded -boot release/releases/1/start -boot_var SYSTEM_LIB_DIR "$(erl -noshell -eval 'io:put_chars(code:lib_dir()), halt().')" \
+    -boot_var RELEASE_DIR "$scratch/release" -eval '{ok, _} = tinymq:push(a, 1), {ok, _, [1]} = tinymq:poll(a, undefined), halt().'
+
+echo "mix: a git dependency"
+mkdir with_mix
+cat >with_mix/mix.exs <<END
+defmodule User.MixProject do
+  use Mix.Project
+  def project, do: [app: :user_app, version: "1.0.0", deps: [{:tinymq, git: "file://$scratch/repository"}]]
+end
+END
+example elixir >with_mix/example.exs
+export MIX_HOME=$scratch/mix MIX_REBAR3 LANG=C.UTF-8
+MIX_REBAR3=$(command -v rebar3)
+(cd with_mix && { mix deps.get && mix run example.exs; } >log 2>&1 </dev/null || { cat log && false; })
+[[ $(tail -n 1 with_mix/log) == 'room.1: %{text: "hello"}' ]]
