@@ -42,14 +42,15 @@ echo "rebar3: a git dependency, in a release"
 mkdir -p with_rebar3/src
 cat >with_rebar3/rebar.config <<END
 {deps, [{tinymq, {git, "file://$scratch/repository", {branch, "main"}}}]}.
-{relx, [{release, {user, "1"}, [user_app]}, {mode, prod}, {include_erts, false}]}.
+{relx, [{release, {user, "1"}, [user_app]}, {mode, minimal}, {check_for_undefined_functions, false}]}.
 END
 echo '{application, user_app, [{vsn, "1"}, {description, ""}, {applications, [kernel, stdlib, tinymq]}]}.' >with_rebar3/src/user_app.app.src
-(cd with_rebar3 && rebar3 release >log 2>&1 || { cat log && false; })
+(cd with_rebar3 && timeout 600 rebar3 release >log 2>&1 </dev/null || { cat log && false; })
 mv with_rebar3/_build/default/rel/user release
 rm -rf with_rebar3
-erl -noshell -mode embedded -boot release/releases/1/start -boot_var SYSTEM_LIB_DIR "$(erl -noshell -eval 'io:put_chars(code:lib_dir()), halt().')" \
-    -boot_var RELEASE_DIR "$scratch/release" -eval '{ok, _} = tinymq:push(a, 1), {ok, _, [1]} = tinymq:poll(a, undefined), halt().'
+read -r system_lib erts_bin < <(erl -noshell -eval 'io:format("~s ~s~n", [code:lib_dir(), os:getenv("BINDIR")]), halt().')
+ROOTDIR=$scratch/release BINDIR=$erts_bin "$erts_bin/erlexec" -noshell -mode embedded -boot release/releases/1/start \
+    -boot_var SYSTEM_LIB_DIR "$system_lib" -eval '{ok, _} = tinymq:push(a, 1), {ok, _, [1]} = tinymq:poll(a, undefined), halt().'
 
 echo "mix: a git dependency"
 mkdir with_mix
@@ -60,7 +61,6 @@ defmodule User.MixProject do
 end
 END
 example elixir >with_mix/example.exs
-export MIX_HOME=$scratch/mix MIX_REBAR3 LANG=C.UTF-8
-MIX_REBAR3=$(command -v rebar3)
+export MIX_HOME=$scratch/mix LANG=C.UTF-8
 (cd with_mix && { mix deps.get && mix run example.exs; } >log 2>&1 </dev/null || { cat log && false; })
 [[ $(tail -n 1 with_mix/log) == 'room.1: %{text: "hello"}' ]]

@@ -81,7 +81,12 @@ impl Timeline {
 
     #[inline]
     fn round_down(&self, time: u64) -> u64 {
-        if self.tick == 1 { time } else { time - time % self.tick }
+        // A division by a constant is several times faster.
+        match self.tick {
+            1 => time,
+            1000 => time - time % 1000,
+            tick => time - time % tick,
+        }
     }
 
     /// The first tick after `time`.
@@ -113,7 +118,9 @@ impl Timeline {
 
     /// Makes every push that starts from now on later than `timestamp`.
     pub(crate) fn raise(&self, timestamp: Timestamp) {
-        self.floor.fetch_max(self.round_down(timestamp), SeqCst);
+        if timestamp > self.floor.load(SeqCst) {
+            self.floor.fetch_max(self.round_down(timestamp), SeqCst);
+        }
     }
 
     /// A timestamp that every push which starts from now on exceeds.

@@ -23,11 +23,17 @@
 -define(TERM, 1).
 %% A longer string is converted here, where the VM can preempt it.
 -define(SHORT_STRING, 128).
+%% term_to_binary can hold a scheduler for milliseconds on a term with more parts than this.
+-define(SMALL_TERM, 4096).
 
 %% @doc Stores a message. Local processes that wait on the channel have it when this returns.
 -spec push(channel(), term()) -> {ok, timestamp()} | failure().
 push(Channel, Message) when is_binary(Message) -> push(name(Channel), ?BINARY, Message);
-push(Channel, Message) -> push(name(Channel), ?TERM, term_to_binary(Message)).
+push(Channel, Message) ->
+    case spend(Message, ?SMALL_TERM) > 0 of
+        true -> push(name(Channel), ?TERM, term_to_binary(Message));
+        false -> ok(tinymq_nif:push_term(name(Channel), Message))
+    end.
 
 -spec push(tinymq_nif:name(), 0 | 1, binary()) -> {ok, timestamp()} | failure().
 push(Name, Mark, Payload) ->
@@ -35,6 +41,21 @@ push(Name, Mark, Payload) ->
         heavy -> ok(tinymq_nif:push_dirty(Name, Mark, Payload));
         Result -> ok(Result)
     end.
+
+%% What is left of a budget after a term's parts. It stops looking once that is nothing.
+-spec spend(term(), integer()) -> integer().
+spend(_, Left) when Left =< 0 -> Left;
+spend([Head | Tail], Left) -> spend(Tail, spend(Head, Left));
+spend(Tuple, Left) when is_tuple(Tuple) -> spend(Tuple, tuple_size(Tuple), Left - 1);
+spend(Bits, Left) when is_bitstring(Bits) -> Left - 1 - byte_size(Bits) div 32;
+spend(Map, Left) when map_size(Map) < Left -> maps:fold(fun(Key, Value, So) -> spend(Value, spend(Key, So)) end, Left - 1, Map);
+spend(Map, _) when is_map(Map) -> 0;
+spend(Fun, Left) when is_function(Fun) -> spend(element(2, erlang:fun_info(Fun, env)), Left - 1);
+spend(_, Left) -> Left - 1.
+
+-spec spend(tuple(), non_neg_integer(), integer()) -> integer().
+spend(_, Index, Left) when Index =:= 0; Left =< 0 -> Left;
+spend(Tuple, Index, Left) -> spend(Tuple, Index - 1, spend(element(Index, Tuple), Left)).
 
 %% @doc A timestamp after every message that the channel has had, and before every later one.
 -spec now(channel()) -> timestamp() | failure().

@@ -2,7 +2,7 @@
 %% Stubs for the native functions. It cannot be upgraded while loaded, so it holds nothing else.
 -module(tinymq_nif).
 
--export([start/5, stop/0, set_max_age/1, push/3, push_dirty/3, now/1, poll/4, poll_dirty/4]).
+-export([start/5, stop/0, set_max_age/1, push/3, push_dirty/3, push_term/2, now/1, poll/4, poll_dirty/4]).
 -export([wait/4, wait_dirty/4, follow/4, follow_pattern/3, leave/3, subscribers/1, stats/0]).
 -export([listen/1, stop_listening/1, attach/2, next_chore/2, resume/2, forget/1]).
 -export_type([name/0, polled/0, lane/0, chore/0]).
@@ -44,6 +44,9 @@ push(_Name, _Mark, _Payload) -> ?NATIVE.
 
 -spec push_dirty(name(), 0 | 1, binary()) -> or_failure(tinymq:timestamp()).
 push_dirty(_Name, _Mark, _Payload) -> ?NATIVE.
+
+-spec push_term(name(), term()) -> or_failure(tinymq:timestamp()).
+push_term(_Name, _Term) -> ?NATIVE.
 
 -spec now(name()) -> or_failure(tinymq:timestamp()).
 now(_Name) -> ?NATIVE.

@@ -198,7 +198,7 @@ impl Hub {
         thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
         let worth_keeping = polled.len() > 1 && Scheduler::Normal.allows(work);
         match worth_keeping.then(|| self.decoded[THREAD.with(|&thread| thread) % self.decoded.len()].try_lock()) {
-            Some(Some(mut decoded)) => decoded.list(env, polled.messages()),
+            Some(Some(mut decoded)) => decoded.list(env, polled.len(), polled.messages()),
             _ => terms::list(env, polled.messages()),
         }
     }

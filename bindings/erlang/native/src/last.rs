@@ -3,6 +3,7 @@
 //! A channel with nothing to replay needs no entry, because all that is kept is then the same thing.
 //! So there are about as many entries as channels with history.
 
+use crate::terms::ShortBytes;
 use papaya::{Equivalent, HashMap};
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -10,11 +11,11 @@ use tmq::{Engine, Name, Namespace, OLDEST, Timestamp};
 
 /// A channel's name as a map key.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct OwnedName(Namespace, Box<[u8]>);
+pub(crate) struct OwnedName(Namespace, ShortBytes);
 
 impl OwnedName {
     pub(crate) fn new(name: Name<'_>) -> Self {
-        Self(name.namespace, name.bytes.into())
+        Self(name.namespace, ShortBytes::from_slice(name.bytes))
     }
 
     pub(crate) fn get(&self) -> Name<'_> {

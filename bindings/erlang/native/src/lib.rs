@@ -62,6 +62,11 @@ fn push_dirty(env: Env, channel: Channel, mark: u8, payload: Binary) -> NifResul
     Hub::get()?.push(env, Scheduler::Dirty, channel.name(), mark, &payload)
 }
 
+#[rustler::nif(schedule = "DirtyCpu")]
+fn push_term(env: Env, channel: Channel, term: Term) -> NifResult<u64> {
+    Hub::get()?.push(env, Scheduler::Dirty, channel.name(), terms::TERM, &term.to_binary())
+}
+
 #[rustler::nif]
 fn now(channel: Channel) -> NifResult<u64> {
     Ok(terms::microseconds(Hub::get()?.engine.now(channel.name()).map_err(failure)?))

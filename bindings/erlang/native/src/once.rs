@@ -49,16 +49,19 @@ impl Delivery {
         (hub.from(env), microseconds(self.polled.cursor), list).encode(env)
     }
 
+    pub(crate) fn note_as_last(&self, hub: &Hub) {
+        hub.last.replace(&hub.engine, self.name.get(), None, self.polled.cursor);
+    }
+
     /// Runs `send`, unless the wait was cancelled, and ends the wait if it succeeds. An unsubscribe
     /// and a new subscribe take the same lock, so they come wholly before or after.
-    pub(crate) fn complete(&self, hub: &Hub, send: impl FnOnce() -> bool) -> bool {
+    pub(crate) fn complete(&self, send: impl FnOnce() -> bool) -> bool {
         let Some(wait) = self.wait else { return send() };
         let mut waits = self.subscriber.waits.lock();
         let Some(waits) = waits.as_mut().filter(|waits| waits.get(&self.name).is_some_and(|known| known.0 == wait))
         else {
             return true;
         };
-        hub.last.replace(&hub.engine, self.name.get(), None, self.polled.cursor);
         let sent = send();
         if sent {
             waits.remove(&self.name);
@@ -86,13 +89,14 @@ fn send_all(hub: &Hub, env: Env<'_>, scheduler: Scheduler, deliveries: Vec<Deliv
     scheduler.charge(env, deliveries.len() * WORK_PER_ITEM);
     for delivery in deliveries {
         if shared.as_ref().is_none_or(|shared| !Arc::ptr_eq(&shared.0, &delivery.polled)) {
+            delivery.note_as_last(hub);
             // Another process may have pushed something huge at the same moment.
             let work = work_to_decode(&delivery.polled);
             let message = || delivery.message(hub, env, hub.list(env, &delivery.polled, work));
             shared = scheduler.allows(work / 2).then(|| (Arc::clone(&delivery.polled), message()));
         }
         let sent = match (&delivery.subscriber.key, &shared) {
-            (Key::Local(pid), Some((_, message))) => delivery.complete(hub, || {
+            (Key::Local(pid), Some((_, message))) => delivery.complete(|| {
                 // Sending also fails if this process has been killed meanwhile.
                 let mut all = delivery.gap(env).into_iter().chain(delivery.has_messages().then_some(*message));
                 all.all(|message| env.send(pid, message).is_ok())

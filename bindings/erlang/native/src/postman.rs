@@ -71,10 +71,11 @@ impl Postman {
         }
         if delivery.has_messages() {
             parcels.push(Parcel::new(|env| {
-                delivery.message(&hub, env, self.decoded.list(env, delivery.polled.messages()))
+                delivery.message(&hub, env, self.decoded.list(env, delivery.polled.len(), delivery.polled.messages()))
             }));
         }
-        delivery.complete(&hub, || {
+        delivery.note_as_last(&hub);
+        delivery.complete(|| {
             parcels.into_iter().for_each(|parcel| self.dispatch(key, parcel));
             true
         });

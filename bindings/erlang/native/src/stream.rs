@@ -132,7 +132,12 @@ impl Subscriber {
                 );
                 stream.bytes += messages.iter().map(|message| message.data.len()).sum::<usize>();
                 postman.send(&self.key, |env, decoded| {
-                    (label.encode(env, origin), microseconds(last), decoded.list(env, messages.drain(..))).encode(env)
+                    (
+                        label.encode(env, origin),
+                        microseconds(last),
+                        decoded.list(env, messages.len(), messages.drain(..)),
+                    )
+                        .encode(env)
                 });
             }
             stream.sends += usize::from(messages.is_empty());

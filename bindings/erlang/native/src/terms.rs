@@ -30,31 +30,39 @@ pub(crate) fn heavy() -> Error {
     Error::Atom("heavy")
 }
 
+/// Most names need no allocation.
+pub(crate) type ShortBytes = smallvec::SmallVec<[u8; 32]>;
+
 /// A binary, a short string, or `{Binary}` for any other term.
 pub(crate) enum Channel<'a> {
     Borrowed(Name<'a>),
-    Text(String),
+    Text(ShortBytes),
 }
 
 impl Channel<'_> {
     pub(crate) fn name(&self) -> Name<'_> {
         match self {
             Self::Borrowed(name) => *name,
-            Self::Text(text) => text.into(),
+            Self::Text(text) => text.as_slice().into(),
         }
     }
 }
 
 impl<'a> Decoder<'a> for Channel<'a> {
+    #[inline(always)]
     fn decode(term: Term<'a>) -> NifResult<Self> {
-        if let Ok(binary) = Binary::from_term(term) {
-            Ok(Self::Borrowed(binary.as_slice().into()))
-        } else if let Ok(characters) = term.decode::<ListIterator<'_>>() {
-            let mut text = String::with_capacity(32);
-            for character in characters {
-                text.push(char::from_u32(character.decode()?).ok_or(Error::BadArg)?);
+        if let Some(characters) = term.is_list().then(|| term.decode::<ListIterator<'_>>()) {
+            let mut text = ShortBytes::new();
+            for character in characters? {
+                match char::from_u32(character.decode()?) {
+                    Some(ascii @ '\0'..='\x7f') => text.push(ascii as u8),
+                    Some(other) => text.extend_from_slice(other.encode_utf8(&mut [0; 4]).as_bytes()),
+                    None => return Err(Error::BadArg),
+                }
             }
             Ok(Self::Text(text))
+        } else if term.is_binary() {
+            Ok(Self::Borrowed(Binary::from_term(term)?.as_slice().into()))
         } else {
             let (encoded,): (Binary<'a>,) = term.decode()?;
             Ok(Self::Borrowed(Name { namespace: Namespace::Private, bytes: encoded.as_slice() }))
@@ -140,11 +148,16 @@ impl Decoded {
         }
     }
 
-    pub(crate) fn list<'a, 'm>(&mut self, to: Env<'a>, messages: impl Iterator<Item = Message<'m>>) -> Term<'a> {
+    pub(crate) fn list<'a, 'm>(
+        &mut self,
+        to: Env<'a>,
+        len: usize,
+        messages: impl Iterator<Item = Message<'m>>,
+    ) -> Term<'a> {
         let Self { env, slots, bytes } = self;
         let (mut listed, mut new) = (0, 0);
         let list = env.run(|env| {
-            let mut terms = Vec::with_capacity(messages.size_hint().0);
+            let mut terms = Vec::with_capacity(len);
             messages.for_each(|message| {
                 let key = (message.timestamp, message.data.as_ptr().addr());
                 let slot = &mut slots[microseconds(message.timestamp) as usize & (slots.len() - 1)];
