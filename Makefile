@@ -96,6 +96,8 @@ lint: tools
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
 	shellcheck -x .ci/run scripts/* tests/*.sh tests/support/*.sh
+	target/tools/python/bin/ruff check --quiet --no-cache tests
+	cd tests/clients && npx --no-install eslint .
 	erlc -Werror -Wall +strong_validation benches/erlang/*.erl
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src

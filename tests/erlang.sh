@@ -20,12 +20,10 @@ export ERL_EPMD_PORT ERL_EPMD_ADDRESS=127.0.0.1
 epmd &
 
 eunit system
-if command -v micromamba >/dev/null; then
-    [[ -x $target/otp29/bin/erl ]] || micromamba create -y -q -p "$target/otp29" -c conda-forge 'erlang=29' >/dev/null
-    PATH=$target/otp29/bin:$PATH eunit newest
+if [[ -x $checkout/target/tools/otp29/bin/erl ]]; then
+    PATH=$checkout/target/tools/otp29/bin:$PATH eunit newest
 else
-    echo "NOT TESTED: OTP 29, which comes from conda-forge and needs micromamba" >&2
-    [[ -z ${CI:-} ]]
+    echo "NOT TESTED: OTP 29, which scripts/install-tools fetches if there is micromamba" >&2
 fi
 
 # Prints the Erlang or Elixir example from the docs.

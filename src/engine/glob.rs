@@ -1,7 +1,7 @@
 //! Redis's glob rules, on bytes, without recursion. A match takes at most pattern × name steps.
 
-/// Whether `name` matches `pattern`.
-pub(crate) fn matches(pattern: &[u8], name: &[u8]) -> bool {
+/// Whether `name` matches `pattern`, as for [`Topic::Pattern`](crate::Topic::Pattern).
+pub fn matches(pattern: &[u8], name: &[u8]) -> bool {
     if name.is_empty() {
         // As in Redis, even `*` does not match the empty name.
         return pattern.is_empty();

@@ -33,6 +33,7 @@ pub use callback::Subscription;
 pub use config::Config;
 pub use error::{Error, Limit, Result};
 pub use event::{Event, Gap, Message, NOW, OLDEST, Origin, Timestamp, Token};
+pub use glob::matches as glob_matches;
 pub use handle::ChannelHandle;
 pub use name::{Name, Namespace, Topic};
 pub use push::Receipt;
@@ -279,6 +280,17 @@ impl Engine {
         let name = channel.into();
         let patterns = self.shared().patterns.matching(name, 0);
         self.subscribers(name) + patterns.iter().map(|pattern| pattern.weight.load(SeqCst)).sum::<usize>()
+    }
+
+    /// How many different globs those subscriptions have.
+    pub fn distinct_patterns(&self) -> usize {
+        self.shared().patterns.distinct()
+    }
+
+    /// Shows `visit` each channel that has a subscriber by name.
+    pub fn for_each_subscribed(&self, mut visit: impl FnMut(Name<'_>)) {
+        let subscribed = self.shared().directory.filter(|channel| channel.subscribers.load(SeqCst) > 0);
+        subscribed.iter().for_each(|channel| visit(channel.name()));
     }
 
     /// Every channel that has history, a handle or a subscriber, in no order.

@@ -252,6 +252,24 @@ fn a_stalled_ringer_does_not_reorder_another_publisher() {
 }
 
 #[test]
+fn a_channel_gets_a_message_before_a_pattern_does() {
+    model(2, |world| {
+        let mut reader = world.engine.reader();
+        reader.subscribe(Topic::pattern("*"), NOW).unwrap();
+        reader.subscribe("a", NOW).unwrap();
+        assert!(drain(&mut reader).is_empty());
+        let pusher = world.pusher(&[("a", "1")]);
+        let mut by_pattern =
+            |seen: &mut Vec<bool>| seen.extend(reader.try_recv(10).runs().map(|(origin, _)| origin.pattern.is_some()));
+        let mut seen = Vec::new();
+        by_pattern(&mut seen);
+        pusher.join().unwrap();
+        by_pattern(&mut seen);
+        assert_eq!(seen, [false, true]);
+    });
+}
+
+#[test]
 fn retirement_against_push() {
     model(3, |world| {
         let zero = world.engine.push("a", "0").unwrap();

@@ -138,6 +138,11 @@ impl Patterns {
         self.counts.iter().map(|count| count.load(SeqCst)).sum()
     }
 
+    pub(crate) fn distinct(&self) -> usize {
+        let entries = std::iter::successors(self.index.at_or_after(&(0, 0)), |entry| entry.next());
+        entries.map(|entry| entry.value().glob.to_vec()).collect::<foldhash::HashSet<_>>().len()
+    }
+
     /// The patterns that match `name` and have a serial above `known`.
     pub(crate) fn matching(&self, name: Name<'_>, known: u64) -> Vec<Arc<Pattern>> {
         let kinds = if name.namespace == Namespace::Plain { self.kinds.load(SeqCst) } else { 0 };

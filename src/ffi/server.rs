@@ -51,7 +51,7 @@ pub unsafe extern "C" fn tmq_server_start(
     })
 }
 
-/// The port of the server's first Redis listener, which the system chose if it was given as 0.
+/// The port of the server's first TCP listener, which the system chose if it was given as 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tmq_server_port(server: *const tmq_server, port: *mut u16) -> tmq_status {
     // SAFETY: the C rules.

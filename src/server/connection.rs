@@ -1,28 +1,44 @@
 //! One socket, and what is known of its state.
 
-use super::protocol::Client;
-use super::redis::Session;
-use socket2::Socket;
+use super::protocol::{Identity, Protocol, Session};
+use crate::Subscription;
+use socket2::{SockAddr, Socket};
 use std::io::{self, IoSlice, Read};
 use std::time::Instant;
 
 pub(super) struct Connection {
     pub(super) socket: Socket,
-    session: Session,
-    /// Input that the protocol has not used yet. An idle connection has none.
-    unused: Vec<u8>,
+    pub(super) id: u64,
+    pub(super) identity: Identity,
+    /// `None` during its turn, and once the connection is closing.
+    pub(super) session: Option<Session>,
+    /// Input that the session has not used yet. An idle connection has none.
+    pub(super) unused: Vec<u8>,
     pub(super) phase: Phase,
     /// The socket may have input. Events come only on a change, so this is remembered.
     pub(super) readable: bool,
+    /// The session has more to do with `unused` as it is.
+    pub(super) unfinished: bool,
     /// The peer has said that it will send no more, though some may still be unread.
     pub(super) peer_closed: bool,
     /// Everything up to that point has been read.
     pub(super) at_end: bool,
-    /// It is on one of the loop's lists of connections to read from.
+    /// It is on one of the loop's lists of connections to serve.
     pub(super) listed: bool,
     /// The spell of congestion in which it last published, and how many bytes.
     pub(super) published: (u64, usize),
+    pub(super) wait: Option<Wait>,
+    /// Its session's alarm or, once it is closing, the end of its time.
     pub(super) deadline: Option<Instant>,
+    pub(super) opened: Instant,
+    /// When it last sent something, and when it was last sent something.
+    pub(super) active: Instant,
+    pub(super) written: Instant,
+}
+
+pub(super) struct Wait {
+    pub(super) number: u64,
+    pub(super) _waiter: Subscription,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,57 +52,45 @@ pub(super) enum Phase {
 }
 
 impl Connection {
-    pub(super) fn new(socket: Socket) -> Self {
+    pub(super) fn new(socket: Socket, protocol: Protocol, id: u64, now: Instant) -> Self {
         Self {
             socket,
-            session: Session::default(),
+            id,
+            identity: Identity::default(),
+            session: Some(Session::new(protocol)),
             unused: Vec::new(),
             phase: Phase::Open,
             readable: false,
+            unfinished: false,
             peer_closed: false,
             at_end: false,
             listed: false,
             published: (0, 0),
+            wait: None,
             deadline: None,
+            opened: now,
+            active: now,
+            written: now,
         }
     }
 
-    /// Reads once into `buffer`, if there may be input.
-    pub(super) fn read<'b>(&mut self, buffer: &'b mut [u8]) -> io::Result<&'b [u8]> {
+    /// Reads once into `buffer`, if there may be input. An error is an end like any other.
+    pub(super) fn read(&mut self, buffer: &mut [u8]) -> usize {
         if !self.readable {
-            return Ok(&[]);
+            return 0;
         }
         let len = match (&self.socket).read(buffer) {
-            Ok(len) => len,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(&[]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return 0,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.readable = false;
-                return Ok(&[]);
+                return 0;
             }
-            Err(error) => return Err(error),
+            read => read.unwrap_or(0),
         };
         self.at_end = len == 0;
         // A short read has emptied the socket, and saves the call that would say so.
         self.readable = len == buffer.len() || (self.peer_closed && !self.at_end);
-        Ok(&buffer[..len])
-    }
-
-    /// Gives the protocol `input`, after what it left unused before.
-    pub(super) fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) {
-        if self.unused.is_empty() {
-            let used = self.session.receive(client, input);
-            self.unused.extend_from_slice(&input[used..]);
-        } else {
-            self.unused.extend_from_slice(input);
-            let used = self.session.receive(client, &self.unused);
-            if used > 0 {
-                self.unused = self.unused[used..].into();
-            }
-        }
-    }
-
-    pub(super) fn discard_input(&mut self) {
-        self.unused = Vec::new();
+        len
     }
 
     /// Never raises SIGPIPE, which would be the host's to die of.
@@ -97,9 +101,22 @@ impl Connection {
         }
     }
 
-    /// For a log line.
     pub(super) fn peer(&self) -> String {
-        let address = self.socket.peer_addr().ok().and_then(|address| address.as_socket());
-        address.map_or_else(|| "a client".into(), |address| address.to_string())
+        let tcp = self.socket.peer_addr().ok().and_then(|address| address.as_socket());
+        tcp.map_or_else(|| self.local(), |address| address.to_string())
+    }
+
+    /// A Unix socket is shown as Redis shows it, as `path:0`.
+    pub(super) fn local(&self) -> String {
+        let show = |address: SockAddr| {
+            Some(
+                address
+                    .as_socket()
+                    .map_or(format!("{}:0", address.as_pathname().unwrap_or("".as_ref()).display()), |tcp| {
+                        tcp.to_string()
+                    }),
+            )
+        };
+        self.socket.local_addr().ok().and_then(show).unwrap_or_default()
     }
 }

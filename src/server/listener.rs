@@ -1,48 +1,88 @@
-//! Listening sockets.
+//! Listening sockets, and taking connections from them.
 
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use super::protocol::Protocol;
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 /// The kernel would otherwise buffer megabytes for each socket that has stalled.
 const UNSENT_BYTES: u32 = 128 << 10;
+/// A silent peer is probed after this, and given up after as long again.
+pub(super) const KEEPALIVE: Duration = Duration::from_secs(60);
+const ACCEPTS_PER_TURN: usize = 64;
+/// After an error such as running out of descriptors, no event says when to try again.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 pub(super) struct Listener {
     pub(super) socket: Socket,
-    pub(super) address: SocketAddr,
+    pub(super) protocol: Protocol,
+    pub(super) address: SockAddr,
+    /// A Unix socket's file, and its inode.
+    file: Option<(PathBuf, u64)>,
+}
+
+/// `flag` is the option that changes the address.
+fn explain(error: io::Error, address: impl std::fmt::Display, flag: &str) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot listen on {address}: {error}; choose another address with {flag}"))
 }
 
 impl Listener {
-    /// An error names `flag`, the option that changes the address.
-    pub(super) fn bind(address: SocketAddr, flag: &str) -> io::Result<Self> {
-        Self::try_bind(address).map_err(|error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot listen on {address}: {error}; choose another address with {flag}"),
-            )
-        })
+    pub(super) fn tcp(address: SocketAddr, protocol: Protocol, flag: &str) -> io::Result<Self> {
+        let bind = || {
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+            socket.set_reuse_address(true)?;
+            if address.is_ipv6() {
+                // So that 0.0.0.0 and :: can both be named.
+                socket.set_only_v6(true)?;
+            }
+            // Accepted sockets inherit these.
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+            socket.set_tcp_keepalive(
+                &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3).with_retries(3),
+            )?;
+            Self::listen(socket, &address.into(), protocol)
+        };
+        bind().map_err(|error| explain(error, address, flag))
     }
 
-    fn try_bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            // So that 0.0.0.0 and :: can both be named.
-            socket.set_only_v6(true)?;
-        }
-        // Accepted sockets inherit these.
-        socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
-        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(20));
-        socket.set_tcp_keepalive(&keepalive.with_retries(3))?;
-        socket.bind(&address.into())?;
+    pub(super) fn unix(path: &Path, flag: &str) -> io::Result<Self> {
+        let bind = || {
+            // A server that was killed leaves its socket behind. Anything else there is not ours to remove.
+            let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
+            if is_socket
+                && UnixStream::connect(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+            {
+                std::fs::remove_file(path)?;
+            }
+            let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+            let mut listener = Self::listen(socket, &SockAddr::unix(path)?, Protocol::Redis)?;
+            listener.file = Some((std::path::absolute(path)?, path.metadata()?.ino()));
+            Ok(listener)
+        };
+        bind().map_err(|error| explain(error, path.display(), flag))
+    }
+
+    fn listen(socket: Socket, address: &SockAddr, protocol: Protocol) -> io::Result<Self> {
+        socket.bind(address)?;
         socket.listen(i32::MAX)?;
-        Ok(Self { address: socket.local_addr()?.as_socket().unwrap_or(address), socket })
+        Ok(Self { address: socket.local_addr()?, socket, protocol, file: None })
+    }
+
+    pub(super) fn url(&self) -> String {
+        match (self.address.as_socket(), self.protocol) {
+            (Some(address), Protocol::Redis) => format!("redis://{address}"),
+            (Some(address), Protocol::Janus) => format!("janus://{address}"),
+            (None, _) => format!("unix://{}", self.file.as_ref().map_or(Path::new(""), |file| &file.0).display()),
+        }
     }
 
     /// The next connection, if one is waiting.
-    pub(super) fn accept(&self) -> io::Result<Option<Socket>> {
+    fn accept(&self) -> io::Result<Option<Socket>> {
         loop {
             match self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
                 Ok((socket, _)) => return Ok(Some(socket)),
@@ -52,5 +92,55 @@ impl Listener {
                 Err(error) => return Err(error),
             }
         }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some((path, _)) =
+            self.file.take().filter(|(path, inode)| path.metadata().is_ok_and(|file| file.ino() == *inode))
+        {
+            let _ = std::fs::remove_file(path);
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Acceptor {
+    listeners: Vec<Listener>,
+    /// When to accept next, if there may be anyone waiting.
+    pub(super) due: Option<Instant>,
+    failing: bool,
+}
+
+impl Acceptor {
+    pub(super) fn new(listeners: Vec<Listener>) -> Self {
+        Self { listeners, ..Self::default() }
+    }
+
+    /// Takes some of the connections that are waiting, if that is due.
+    pub(super) fn accept(&mut self, now: Instant) -> Vec<(Socket, Protocol)> {
+        let mut accepted = Vec::new();
+        if self.due.take_if(|due| *due <= now).is_none() {
+            return accepted;
+        }
+        for listener in &self.listeners {
+            let before = accepted.len();
+            let mut sockets = std::iter::from_fn(|| listener.accept().transpose()).take(ACCEPTS_PER_TURN);
+            let outcome =
+                sockets.try_for_each(|socket| socket.map(|socket| accepted.push((socket, listener.protocol))));
+            if let Err(error) = outcome {
+                if !std::mem::replace(&mut self.failing, true) {
+                    log::warn!("cannot accept connections for now: {error}");
+                }
+                self.due = Some(now + ACCEPT_RETRY);
+                return accepted;
+            }
+            if accepted.len() - before == ACCEPTS_PER_TURN {
+                self.due = Some(now);
+            }
+        }
+        self.failing = false;
+        accepted
     }
 }

@@ -1,8 +1,10 @@
 //! Serves an engine to network clients, on one `mio` event loop for each core.
 
+mod census;
 mod connection;
 mod event_loop;
 mod fanout;
+mod janus;
 mod listener;
 mod options;
 mod pressure;
@@ -17,12 +19,14 @@ use crate::engine::sys;
 use event_loop::{DOOR, EventLoop};
 use listener::Listener;
 use pressure::Pressure;
+use protocol::Protocol;
 use shared::{Door, Shared};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 /// The most that publishers may be ahead of the slowest event loop.
 const MAX_WINDOW: usize = 8 << 20;
@@ -33,19 +37,21 @@ pub struct Server {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     addresses: Vec<SocketAddr>,
+    urls: Vec<String>,
 }
 
 impl Server {
     /// Binds the listeners and starts the event loops.
-    pub fn start(engine: &Engine, mut options: Options) -> io::Result<Self> {
-        if options.listen.is_empty() {
-            options.listen.push((Ipv4Addr::LOCALHOST, 6379).into());
-        }
-        let mut listeners = options
-            .listen
+    pub fn start(engine: &Engine, options: Options) -> io::Result<Self> {
+        let mut listeners = bind(&options)?;
+        let addresses: Vec<_> = listeners.iter().filter_map(|listener| listener.address.as_socket()).collect();
+        let urls = listeners.iter().map(Listener::url).collect();
+        let is_redis = |listener: &&Listener| listener.protocol == Protocol::Redis;
+        let port = listeners
             .iter()
-            .map(|&address| Listener::bind(address, "--listen"))
-            .collect::<io::Result<Vec<_>>>()?;
+            .filter(is_redis)
+            .find_map(|listener| listener.address.as_socket())
+            .map_or(0, |address| address.port());
         let loops = options.threads.map_or_else(thread::available_parallelism, Ok)?.get();
         let polls = (0..loops).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
         let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
@@ -56,12 +62,14 @@ impl Server {
             engine: engine.clone(),
             pressure: Pressure::new(window, &doors),
             stopping: false.into(),
-            slow_subscribers: 0.into(),
+            accepted: 0.into(),
+            counters: doors.iter().map(|_| Default::default()).collect(),
+            started: Instant::now(),
+            port,
             options,
             doors,
         });
-        let addresses = listeners.iter().map(|listener| listener.address).collect();
-        let mut server = Self { shared, threads: Vec::new(), addresses };
+        let mut server = Self { shared, threads: Vec::new(), addresses, urls };
         for (index, poll) in polls.into_iter().enumerate() {
             let (shared, listeners) = (Arc::clone(&server.shared), std::mem::take(&mut listeners));
             server.threads.push(sys::spawn_deaf(&format!("tmq-loop-{index}"), move || {
@@ -75,7 +83,12 @@ impl Server {
         Ok(server)
     }
 
-    /// Where it speaks the Redis protocol. A port of 0 has been replaced by the real one.
+    /// Every listener, as in `redis://127.0.0.1:6379`.
+    pub fn urls(&self) -> &[String] {
+        &self.urls
+    }
+
+    /// Its TCP listeners, those for Redis first. A port of 0 has been replaced by the real one.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.addresses
     }
@@ -87,13 +100,21 @@ impl Server {
 
     /// Subscribers that were closed for being too far behind.
     pub fn slow_subscribers(&self) -> u64 {
-        self.shared.slow_subscribers.load(Relaxed)
+        self.shared.total(|counters| &counters.slow_subscribers)
     }
 
     /// Blocks for as long as the server runs, which is until an event loop fails.
     pub fn wait(&mut self) {
         self.threads.drain(..).for_each(sys::join_unless_current);
     }
+}
+
+fn bind(options: &Options) -> io::Result<Vec<Listener>> {
+    let none_named = options.listen.is_empty() && options.unix.is_none() && options.janus.is_empty();
+    let redis = options.listen.iter().copied().chain(none_named.then_some((Ipv4Addr::LOCALHOST, 6379).into()));
+    let redis = redis.map(|address| Listener::tcp(address, Protocol::Redis, "--listen"));
+    let janus = options.janus.iter().map(|&address| Listener::tcp(address, Protocol::Janus, "--janus"));
+    redis.chain(janus).chain(options.unix.iter().map(|path| Listener::unix(path, "--unix"))).collect()
 }
 
 struct StopAll<'a>(&'a Shared);

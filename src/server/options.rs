@@ -4,15 +4,24 @@ use crate::Config;
 use clap::{Args, Command, FromArgMatches};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// A server's own settings.
 #[derive(Args, Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {
-    /// Where to speak the Redis protocol; may be repeated [default: 127.0.0.1:6379]
+    /// Where to speak the Redis protocol; may be repeated [default: 127.0.0.1:6379, if no listener is named]
     #[arg(long, env = "TMQ_LISTEN", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
     pub listen: Vec<SocketAddr>,
+
+    /// A Unix socket on which to speak the Redis protocol
+    #[arg(long, env = "TMQ_UNIX", value_name = "PATH")]
+    pub unix: Option<PathBuf>,
+
+    /// Where to speak the Janus protocol, usually port 8081; may be repeated
+    #[arg(long, env = "TMQ_JANUS", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
+    pub janus: Vec<SocketAddr>,
 
     /// Event loops to run [default: one for each available core]
     #[arg(long, env = "TMQ_THREADS", value_name = "N", value_parser = parse_threads)]

@@ -1,39 +1,117 @@
 //! What a protocol is given to work with. Protocols turn bytes into calls and back, and do no I/O.
 
-use super::fanout::Fanout;
-use super::redis;
-use super::shared::Shared;
-use crate::{Engine, Message, Name, Origin, Receipt, Result, Topic};
+use super::connection::{Connection, Wait};
+use super::fanout::{Fanout, Order};
+use super::shared::{Counters, Mail, Shared};
+use super::{janus, redis};
+use crate::{Engine, Message, Name, Origin, Polled, Receipt, Result, Timestamp, Topic};
+use slab::Slab;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Protocol {
+    Redis,
+    Janus,
+}
+
+/// One connection's protocol state.
+pub(super) enum Session {
+    Redis(redis::Session),
+    Janus(janus::Session),
+}
+
+/// Why a session gets a turn.
+pub(super) enum Cue<'a> {
+    Opened,
+    /// Input, starting with what it did not use before.
+    Input(&'a [u8]),
+    /// The time that it asked for has come.
+    Alarm,
+    /// What it was waiting for.
+    News(&'a Polled),
+}
+
+impl Session {
+    pub(super) fn new(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Redis => Self::Redis(redis::Session::default()),
+            Protocol::Janus => Self::Janus(janus::Session::default()),
+        }
+    }
+
+    /// Returns how many bytes of input it has used.
+    #[inline]
+    pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) -> usize {
+        match self {
+            Self::Redis(session) => session.act(client, cue),
+            Self::Janus(session) => session.act(client, cue),
+        }
+    }
+}
 
 /// How a subscriber wants its messages. Those with the same topic and encoding share the bytes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Encoding {
-    Redis,
+    Redis(redis::Dialect),
+    Janus,
 }
 
 impl Encoding {
     #[inline]
     pub(super) fn encode(self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
         match self {
-            Self::Redis => redis::encode_message(origin, message, to),
+            Self::Redis(dialect) => dialect.message(origin, message, to),
+            Self::Janus => janus::encode_message(origin, message, to),
         }
     }
 }
 
+/// What others can see of a connection, in `CLIENT LIST`.
+#[derive(Clone, Default)]
+pub(super) struct Identity {
+    pub(super) name: Box<str>,
+    /// Its library's name and version.
+    pub(super) library: [Box<str>; 2],
+    /// To channels, patterns and shard channels.
+    pub(super) subscriptions: [u32; 3],
+    pub(super) last_command: &'static str,
+    pub(super) database: u8,
+    pub(super) dialect: redis::Dialect,
+}
+
 /// What a message costs the loops beyond its name and payload, in bytes of back-pressure.
 const MESSAGE_COST: usize = 64;
+/// A session that has made this many bytes of replies lets others have a turn.
+const REPLIES_PER_TURN: usize = 1 << 20;
 
-/// One connection, while its protocol handles its input.
+/// One connection, during its session's turn.
 pub(super) struct Client<'a> {
+    /// Which event loop this is.
+    pub(super) index: usize,
     pub(super) key: usize,
     pub(super) server: &'a Shared,
+    pub(super) connections: &'a mut Slab<Connection>,
     pub(super) fanout: &'a mut Fanout,
     /// Replies that are not in the outbox yet.
     pub(super) out: &'a mut Vec<u8>,
-    /// Bytes published in this turn.
-    pub(super) published: usize,
     /// Set to close the connection once its output is sent.
     pub(super) closing: bool,
+    pub(super) turn: Turn,
+}
+
+/// What a session's turn has come to.
+#[derive(Default)]
+pub(super) struct Turn {
+    pub(super) published: usize,
+    replied: usize,
+    /// It stopped early, and wants another turn even without new input.
+    pub(super) yielded: bool,
+    /// When to give it `Cue::Alarm`, if that has changed.
+    pub(super) alarm: Option<Option<Instant>>,
+    /// The place that is kept for a reply which is still being made.
+    kept: Option<Order>,
 }
 
 impl<'a> Client<'a> {
@@ -41,10 +119,57 @@ impl<'a> Client<'a> {
         &self.server.engine
     }
 
+    pub(super) fn counters(&self) -> &'a Counters {
+        &self.server.counters[self.index]
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.connections[self.key].id
+    }
+
+    #[inline]
+    pub(super) fn identity(&mut self) -> &mut Identity {
+        &mut self.connections[self.key].identity
+    }
+
+    /// How long ago it was last sent a message or a reply.
+    pub(super) fn silence(&self) -> Duration {
+        self.connections[self.key].written.elapsed()
+    }
+
+    pub(super) fn set_alarm(&mut self, after: Option<Duration>) {
+        self.turn.alarm = Some(after.and_then(|after| Instant::now().checked_add(after)));
+    }
+
+    /// Whether the session must leave the rest of its input for later.
+    #[inline]
+    pub(super) fn must_stop(&mut self) -> bool {
+        self.turn.yielded =
+            self.turn.replied + self.out.len() > REPLIES_PER_TURN || self.turn.published > REPLIES_PER_TURN;
+        self.closing || self.turn.yielded || self.connections[self.key].wait.is_some()
+    }
+
     /// Fixes the place of the replies so far: before any message that is not yet encoded.
     pub(super) fn commit_replies(&mut self) {
-        self.fanout.reply(self.key, self.out);
+        if self.turn.kept.is_none() && !self.out.is_empty() {
+            let order = self.fanout.next_order();
+            self.commit_at(order);
+        }
+    }
+
+    fn commit_at(&mut self, order: Order) {
+        self.turn.replied += self.out.len();
+        self.fanout.reply(self.key, order, self.out);
         self.out.clear();
+    }
+
+    /// Keeps all that `reply` says together, ahead of any message that is encoded meanwhile.
+    pub(super) fn as_one_reply(&mut self, reply: impl FnOnce(&mut Self)) {
+        self.commit_replies();
+        let order = *self.turn.kept.insert(self.fanout.next_order());
+        reply(self);
+        self.turn.kept = None;
+        self.commit_at(order);
     }
 
     /// Puts every message that has been published before whatever is replied next.
@@ -54,9 +179,14 @@ impl<'a> Client<'a> {
     }
 
     pub(super) fn publish(&mut self, channel: Name<'_>, payloads: &[&[u8]]) -> Result<Receipt> {
-        self.published +=
+        self.turn.published +=
             payloads.iter().map(|payload| payload.len() + channel.bytes.len() + MESSAGE_COST).sum::<usize>();
         self.engine().push_batch(channel, payloads)
+    }
+
+    pub(super) fn publish_marked(&mut self, channel: Name<'_>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
+        self.turn.published += payload.len() + channel.bytes.len() + MESSAGE_COST;
+        self.engine().push_marked(channel, mark, payload)
     }
 
     pub(super) fn subscribe(&mut self, topic: Topic<'_>, encoding: Encoding) -> Result<bool> {
@@ -73,5 +203,22 @@ impl<'a> Client<'a> {
     pub(super) fn topics(&self, keep: impl Fn(Topic<'_>) -> bool) -> Vec<Vec<u8>> {
         let topics = self.fanout.tokens(self.key).into_iter().filter_map(|token| self.fanout.reader.topic(token));
         topics.filter(|&topic| keep(topic)).map(|topic| topic.bytes().into()).collect()
+    }
+
+    /// Takes no input until the session's next `Cue::News` or `Cue::Alarm`.
+    pub(super) fn wait(
+        &mut self,
+        channel: Name<'_>,
+        since: Timestamp,
+        limit: usize,
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        static WAITS: AtomicU64 = AtomicU64::new(0);
+        let (door, key, number) = (Arc::clone(&self.server.doors[self.index]), self.key, WAITS.fetch_add(1, Relaxed));
+        let tell = move |polled: &Polled| door.send(Mail::News { key, wait: number, polled: polled.clone() });
+        let waiter = self.engine().wait(channel, since, limit, tell)?;
+        self.connections[key].wait = Some(Wait { number, _waiter: waiter });
+        self.set_alarm(timeout);
+        Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! A `tmq serve` process, and a plain client for it.
 #![allow(dead_code)]
 
-use crate::support::{PATIENCE, text};
+use crate::support::{PATIENCE, eventually, text};
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 
@@ -17,7 +18,62 @@ pub fn tmq() -> Command {
     Command::new(env!("CARGO_BIN_EXE_tmq"))
 }
 
+fn listener(log: &str, scheme: &str) -> SocketAddr {
+    log.split_whitespace().find_map(|word| word.strip_prefix(&format!("{scheme}://"))).expect(log).parse().unwrap()
+}
+
+/// Something that `scripts/install-tools` has fetched.
+pub fn tool(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools").join(path)
+}
+
+/// A real Redis: conda-forge's, which is recent, or else the system's.
+pub struct Redis {
+    process: Child,
+    pub address: SocketAddr,
+    pub is_8_or_later: bool,
+}
+
+impl Redis {
+    pub fn start() -> Self {
+        let program =
+            Some(tool("redis/bin/redis-server")).filter(|recent| recent.exists()).unwrap_or("redis-server".into());
+        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let mut command = Command::new(program);
+        command.args([
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            &address.port().to_string(),
+            "--save",
+            "",
+            "--maxclients",
+            "19900",
+        ]);
+        let process = command.stdout(Stdio::null()).spawn().unwrap();
+        eventually("Redis listens", || TcpStream::connect(address).is_ok());
+        let info = Client::connect(address).call(&["INFO", "server"]);
+        let major: u32 = info.split_once("redis_version:").unwrap().1.split('.').next().unwrap().parse().unwrap();
+        Self { process, address, is_8_or_later: major >= 8 }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
 impl Server {
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
     pub fn start(flags: &str) -> Self {
         Self::spawn(tmq().args(["serve", "--listen", "127.0.0.1:0"]).args(flags.split_whitespace()))
     }
@@ -26,12 +82,15 @@ impl Server {
         let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
         let first = lines.next().unwrap();
-        let address =
-            first.split_whitespace().find_map(|word| word.strip_prefix("redis://")).expect(&first).parse().unwrap();
+        let address = listener(&first, "redis");
         let log = Arc::new(Mutex::new(first));
         let sink = log.clone();
         std::thread::spawn(move || lines.for_each(|line| sink.lock().unwrap().push_str(&format!("\n{line}"))));
         Self { process, address, log }
+    }
+
+    pub fn address_of(&self, scheme: &str) -> SocketAddr {
+        listener(&self.log(), scheme)
     }
 
     pub fn log(&self) -> String {
@@ -87,6 +146,13 @@ pub enum Frame {
     Line(String),
     Bulk(Vec<u8>),
     List(Vec<Frame>),
+}
+
+impl Frame {
+    pub fn bytes(&self) -> &[u8] {
+        let Self::Bulk(bytes) = self else { panic!("not a string: {self}") };
+        bytes
+    }
 }
 
 impl std::fmt::Display for Frame {

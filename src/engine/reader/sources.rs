@@ -23,6 +23,9 @@ const FEW: usize = if MODEL_CHECKING { 1 } else { 4 };
 /// A batch ends once its messages come to about this much.
 const MAX_BATCH_BYTES: usize = 1 << 20;
 
+/// In a rank: a channel's own subscription gets each message before any pattern does, as in Redis.
+const FOR_PATTERN: u64 = 1 << 63;
+
 /// A reader, as one channel sees it.
 pub(crate) struct Watcher {
     pub(crate) bell: Bell,
@@ -91,6 +94,8 @@ pub(super) struct Sources {
     pub(super) finished: Vec<usize>,
     /// Those that hold on to segments.
     holding: Vec<usize>,
+    /// The source that follows a channel by name, by the channel's id.
+    by_name: foldhash::HashMap<u64, usize>,
     added: u64,
 }
 
@@ -107,7 +112,10 @@ impl Sources {
         let seat = channel.readers.join(&watcher);
         cursor.release_all();
         self.added += 1;
-        let rank = u64::from(for_pattern) << 63 | self.added;
+        let rank = if for_pattern { FOR_PATTERN } else { 0 } | self.added;
+        if !for_pattern {
+            self.by_name.insert(channel.id, self.all.vacant_key());
+        }
         let key = self.all.insert(Source {
             channel,
             token,
@@ -124,6 +132,9 @@ impl Sources {
 
     pub(super) fn remove(&mut self, key: usize) -> Source {
         let source = self.all.remove(key);
+        if source.rank & FOR_PATTERN == 0 {
+            self.by_name.remove(&source.channel.id);
+        }
         // A reader that subscribes and unsubscribes, but never reads, must not grow.
         if self.watched.len() > 2 * self.all.len() + FEW {
             self.watched.retain(|&key| self.all.contains(key));
@@ -219,6 +230,20 @@ impl Sources {
         }
     }
 
+    /// A push rings one source at a time, so a pattern's may show a message before the channel's own
+    /// does. This looks at that one too, and returns how far the pattern's may go.
+    fn let_name_go_first(&mut self, shared: &Shared, for_pattern: usize) -> Timestamp {
+        let named = self.by_name.get(&self.all[for_pattern].channel.id).copied();
+        let Some(key) = named.filter(|&key| self.all[key].state != State::Queued) else { return Timestamp::MAX };
+        self.hold(key);
+        let source = &mut self.all[key];
+        let (next, passed) = (source.cursor.peek(&shared.history.of(&source.channel)), source.cursor.previous());
+        if next != Next::End {
+            self.place(key, next);
+        }
+        passed
+    }
+
     /// The timestamp of the next thing that is known of.
     #[inline]
     pub(super) fn earliest(&self) -> Option<Timestamp> {
@@ -231,7 +256,12 @@ impl Sources {
         let (mut count, mut bytes) = (0, 0);
         while count < limit && bytes < MAX_BATCH_BYTES && self.earliest().is_some_and(|earliest| earliest <= horizon) {
             let Some(Reverse((_, rank, key))) = self.queue.pop() else { break };
-            let Some(source) = self.all.get_mut(key).filter(|source| source.rank == rank) else { continue };
+            if self.all.get(key).is_none_or(|source| source.rank != rank) {
+                continue;
+            }
+            let horizon =
+                if rank & FOR_PATTERN == 0 { horizon } else { horizon.min(self.let_name_go_first(shared, key)) };
+            let source = &mut self.all[key];
             let index = shared.history.of(&source.channel);
             let mut next = source.cursor.peek(&index);
             if next != Next::Gap {

@@ -10,7 +10,7 @@ use std::rc::{Rc, Weak};
 const BLOCK_BYTES: usize = 64 << 10;
 
 /// Orders frames across the feeds of one event loop.
-pub(super) type Order = u64;
+pub(in crate::server) type Order = u64;
 
 #[derive(Default)]
 pub(super) struct Feed {

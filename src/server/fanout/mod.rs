@@ -10,7 +10,9 @@ mod outbox;
 
 use super::protocol::Encoding;
 use crate::{Engine, Event, NOW, Reader, Result, Token, Topic};
-use feed::{Feed, Order};
+pub(super) use feed::Order;
+
+use feed::Feed;
 use foldhash::{HashMap, HashSet};
 use outbox::{Outbox, Pending, Reason, Scratch};
 use slab::Slab;
@@ -39,6 +41,8 @@ pub(super) struct Fanout {
     pub(super) cut_off: Vec<(usize, Loss)>,
     /// Connections whose sockets are full.
     blocked: HashSet<usize>,
+    /// How many clients have a subscription.
+    pub(super) subscribed: usize,
     max_lag: usize,
     /// `encoded` when lags were last checked.
     lags_checked: u64,
@@ -49,6 +53,7 @@ pub(super) struct Fanout {
 pub(super) enum Loss {
     Evicted,
     TooFarBehind,
+    Killed,
 }
 
 /// The subscribers of one topic that share an encoding.
@@ -116,6 +121,7 @@ impl Fanout {
             encoded: 0,
             cut_off: Vec::new(),
             blocked: HashSet::default(),
+            subscribed: 0,
             max_lag,
             lags_checked: 0,
             scratch: Scratch::default(),
@@ -170,6 +176,13 @@ impl Fanout {
         }
     }
 
+    pub(super) fn change_encoding(&mut self, client: usize, encoding: Encoding) {
+        for token in self.tokens(client) {
+            self.leave(client, token);
+            self.join(client, token, encoding);
+        }
+    }
+
     pub(super) fn tokens(&self, client: usize) -> Vec<Token> {
         self.clients[client].subscriptions.keys().copied().collect()
     }
@@ -194,12 +207,14 @@ impl Fanout {
         let subscription = self.subscriptions.insert(Subscription { client, token, encoding, place });
         audience.members += 1;
         audience.caught_up.push(subscription);
+        self.subscribed += usize::from(self.clients[client].subscriptions.is_empty());
         self.clients[client].subscriptions.insert(token, subscription);
     }
 
     fn leave(&mut self, client: usize, token: Token) {
         let client = &mut self.clients[client];
         let Some(subscription) = client.subscriptions.remove(&token) else { return };
+        self.subscribed -= usize::from(client.subscriptions.is_empty());
         let Subscription { encoding, place, .. } = self.subscriptions.remove(subscription);
         let audience = audience(&mut self.topics[token.0], encoding);
         audience.members -= 1;
@@ -291,11 +306,15 @@ impl Fanout {
         }
     }
 
-    /// Puts `reply` after everything that has been encoded so far.
-    pub(super) fn reply(&mut self, client: usize, reply: &[u8]) {
+    /// A place after everything that has been encoded so far, and before everything else.
+    pub(super) fn next_order(&mut self) -> Order {
+        (self.order, self.ordered) = (self.order + 1, None);
+        self.order
+    }
+
+    pub(super) fn reply(&mut self, client: usize, order: Order, reply: &[u8]) {
         if !reply.is_empty() && !self.clients[client].cut_short {
-            (self.order, self.ordered) = (self.order + 1, None);
-            self.clients[client].outbox.add_reply(self.order, reply);
+            self.clients[client].outbox.add_reply(order, reply);
         }
     }
 
@@ -314,11 +333,17 @@ impl Fanout {
     }
 
     /// Gives up all of a client's output but the frames that are partly written.
-    fn cut_short(&mut self, client: usize, loss: Loss) {
+    pub(super) fn cut_short(&mut self, client: usize, loss: Loss) {
         self.clients[client].cut_short = true;
         self.cut_off.push((client, loss));
         self.leave_all(client);
         self.clients[client].outbox.cut_short();
+    }
+
+    /// Gives up all of a client's output, now and later, because its socket takes none.
+    pub(super) fn abandon(&mut self, client: usize) {
+        self.leave_all(client);
+        (self.clients[client].outbox, self.clients[client].cut_short) = (Outbox::default(), true);
     }
 
     pub(super) fn next_in_queue(&mut self) -> Option<usize> {
@@ -328,8 +353,13 @@ impl Fanout {
     pub(super) fn unblock(&mut self, key: usize) {
         if std::mem::take(&mut self.clients[key].blocked) {
             self.blocked.remove(&key);
-            self.clients[key].enqueue(key, &mut self.queue);
         }
+        self.enqueue(key);
+    }
+
+    /// Has the sweep write to a client, if it has output.
+    pub(super) fn enqueue(&mut self, key: usize) {
+        self.clients[key].enqueue(key, &mut self.queue);
     }
 
     /// Makes one write to a client, if it has output and is not blocked. Queues it if more is left.

@@ -1,85 +1,190 @@
 //! The table of commands, and the checks that come before any of them runs.
 
-use super::pubsub::{self, Kind};
-use super::{Session, encode};
+use super::pubsub::{Kind, Publish};
+use super::{Replies, Session, clients, encode, handshake, info, is, is_subscribed, parse, pubsub, replay};
 use crate::server::protocol::Client;
 
 /// A command's arguments, without its name.
 pub(super) type Arguments<'a> = &'a [&'a [u8]];
-pub(super) type Outcome = Result<(), Refusal>;
+pub(super) type Outcome<T = ()> = Result<T, Refusal>;
 
 /// An error reply, starting with its code.
 pub(super) struct Refusal(pub(super) Vec<u8>);
 
 impl From<crate::Error> for Refusal {
     fn from(error: crate::Error) -> Self {
-        Self(format!("ERR {error}").into())
+        err(error)
     }
 }
 
-struct Command {
+pub(super) fn err(text: impl std::fmt::Display) -> Refusal {
+    Refusal(format!("ERR {text}").into())
+}
+
+/// An error that quotes a client's word, byte for byte, though not at any length.
+pub(super) fn quoting(before: &str, word: &[u8], after: &str) -> Refusal {
+    Refusal([b"ERR ", before.as_bytes(), b" '", shortened(word, 128), b"'", after.as_bytes()].concat())
+}
+
+/// As C's `%.*s` would print it.
+fn shortened(word: &[u8], most: usize) -> &[u8] {
+    word[..word.len().min(most)].split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+pub(super) fn syntax_error() -> Refusal {
+    err("syntax error")
+}
+
+pub(super) fn wrong_arity(name: &str) -> Refusal {
+    err(format_args!("wrong number of arguments for '{name}' command"))
+}
+
+pub(super) fn integer(word: &[u8]) -> Outcome<i64> {
+    parse::integer(word).ok_or_else(|| err("value is not an integer or out of range"))
+}
+
+/// A RESP2 subscriber may run it.
+const SUBSCRIBED: u8 = 1;
+/// It runs at once in a transaction.
+const UNQUEUED: u8 = 2;
+/// It answers with pushes, which `CLIENT REPLY` does not silence.
+const PUSHES: u8 = 4;
+const ANY: usize = usize::MAX;
+
+pub(super) struct Command {
+    /// A subcommand is `command|subcommand`.
     name: &'static str,
     /// The least and the most arguments.
     arity: (usize, usize),
-    while_subscribed: bool,
+    flags: u8,
     run: fn(&mut Session, &mut Client<'_>, Arguments<'_>) -> Outcome,
 }
 
-const ANY: usize = usize::MAX;
-
+/// Where Redis checks for too many arguments only when the command runs, so does the handler.
 #[rustfmt::skip]
 const COMMANDS: &[Command] = &[
-    Command { name: "publish", arity: (2, 2), while_subscribed: false, run: |_, c, a| pubsub::publish(c, a[0], &a[1..]) },
-    Command { name: "subscribe", arity: (1, ANY), while_subscribed: true, run: |s, c, a| s.subscribe(c, Kind::Channel, a) },
-    Command { name: "psubscribe", arity: (1, ANY), while_subscribed: true, run: |s, c, a| s.subscribe(c, Kind::Pattern, a) },
-    Command { name: "unsubscribe", arity: (0, ANY), while_subscribed: true, run: |s, c, a| s.unsubscribe(c, Kind::Channel, a) },
-    Command { name: "punsubscribe", arity: (0, ANY), while_subscribed: true, run: |s, c, a| s.unsubscribe(c, Kind::Pattern, a) },
-    Command { name: "ping", arity: (0, 1), while_subscribed: true, run: Session::ping },
-    Command { name: "quit", arity: (0, ANY), while_subscribed: true, run: Session::quit },
+    Command { name: "publish", arity: (2, 2), flags: 0, run: |_, c, a| Publish::Plain.publish(c, a[0], &a[1..]) },
+    Command { name: "spublish", arity: (2, 2), flags: 0, run: |_, c, a| Publish::Shard.publish(c, a[0], &a[1..]) },
+    Command { name: "tmq.push", arity: (2, 2), flags: 0, run: |_, c, a| replay::push(c, a) },
+    Command { name: "tmq.poll", arity: (2, ANY), flags: 0, run: Session::poll },
+    Command { name: "tmq.now", arity: (1, 1), flags: 0, run: |_, c, a| replay::now(c, a) },
+    Command { name: "tmq.cursors", arity: (1, 1), flags: 0, run: |_, c, a| replay::cursors(c, a) },
+    Command { name: "subscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Channel, a) },
+    Command { name: "psubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Pattern, a) },
+    Command { name: "ssubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Shard, a) },
+    Command { name: "unsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |_, c, a| pubsub::unsubscribe(c, Kind::Channel, a) },
+    Command { name: "punsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |_, c, a| pubsub::unsubscribe(c, Kind::Pattern, a) },
+    Command { name: "sunsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |_, c, a| pubsub::unsubscribe(c, Kind::Shard, a) },
+    Command { name: "ping", arity: (0, ANY), flags: SUBSCRIBED, run: |_, c, a| handshake::ping(c, a) },
+    Command { name: "multi", arity: (0, 0), flags: UNQUEUED, run: Session::multi },
+    Command { name: "exec", arity: (0, 0), flags: UNQUEUED | PUSHES, run: Session::exec },
+    Command { name: "discard", arity: (0, 0), flags: UNQUEUED, run: Session::discard },
+    Command { name: "echo", arity: (1, 1), flags: 0, run: |_, c, a| handshake::echo(c, a) },
+    Command { name: "quit", arity: (0, ANY), flags: SUBSCRIBED | UNQUEUED, run: |_, c, _| handshake::quit(c) },
+    Command { name: "reset", arity: (0, 0), flags: SUBSCRIBED | UNQUEUED, run: Session::reset },
+    Command { name: "hello", arity: (0, ANY), flags: 0, run: |_, c, a| handshake::hello(c, a) },
+    Command { name: "auth", arity: (1, ANY), flags: 0, run: |_, c, a| handshake::auth(c, a) },
+    Command { name: "select", arity: (1, 1), flags: 0, run: |_, c, a| handshake::select(c, a) },
+    Command { name: "info", arity: (0, ANY), flags: 0, run: |_, c, a| info::info(c, a) },
+    Command { name: "config|get", arity: (1, ANY), flags: 0, run: |_, c, a| info::config_get(c, a) },
+    Command { name: "pubsub|channels", arity: (0, ANY), flags: 0, run: |_, c, a| pubsub::channels(c, Kind::Channel, a) },
+    Command { name: "pubsub|shardchannels", arity: (0, ANY), flags: 0, run: |_, c, a| pubsub::channels(c, Kind::Shard, a) },
+    Command { name: "pubsub|numsub", arity: (0, ANY), flags: 0, run: |_, c, a| pubsub::counts(c, Kind::Channel, a) },
+    Command { name: "pubsub|shardnumsub", arity: (0, ANY), flags: 0, run: |_, c, a| pubsub::counts(c, Kind::Shard, a) },
+    Command { name: "pubsub|numpat", arity: (0, 0), flags: 0, run: |_, c, _| pubsub::patterns(c) },
+    Command { name: "client|id", arity: (0, 0), flags: 0, run: |_, c, _| clients::id(c) },
+    Command { name: "client|setname", arity: (1, 1), flags: 0, run: |_, c, a| clients::set_name(c, a) },
+    Command { name: "client|getname", arity: (0, 0), flags: 0, run: |_, c, _| clients::get_name(c) },
+    Command { name: "client|setinfo", arity: (2, 2), flags: 0, run: |_, c, a| clients::set_info(c, a) },
+    Command { name: "client|reply", arity: (1, 1), flags: 0, run: Session::set_replies },
+    Command { name: "client|info", arity: (0, 0), flags: 0, run: |_, c, _| clients::info(c) },
+    Command { name: "client|list", arity: (0, ANY), flags: 0, run: |_, c, a| clients::list(c, a) },
+    Command { name: "client|kill", arity: (1, ANY), flags: 0, run: |_, c, a| clients::kill(c, a) },
+    Command { name: "client|help", arity: (0, 0), flags: 0, run: |_, c, _| help(c, "client") },
+    Command { name: "config|help", arity: (0, 0), flags: 0, run: |_, c, _| help(c, "config") },
+    Command { name: "pubsub|help", arity: (0, 0), flags: 0, run: |_, c, _| help(c, "pubsub") },
 ];
+
+fn subcommands(container: &str) -> impl Iterator<Item = (&'static str, &'static Command)> {
+    COMMANDS.iter().filter_map(move |command| Some((command.name.strip_prefix(container)?.strip_prefix('|')?, command)))
+}
+
+fn help(client: &mut Client<'_>, container: &str) -> Outcome {
+    encode::line(client.out, b'*', subcommands(container).count());
+    subcommands(container).for_each(|(name, _)| encode::simple(client.out, &name.to_uppercase()));
+    Ok(())
+}
+
+/// The command that `words`, which is not empty, begins with, and its arguments.
+pub(super) fn find<'a>(words: Arguments<'a>) -> Outcome<(&'static Command, Arguments<'a>)> {
+    let (name, arguments) = (words[0], &words[1..]);
+    if let Some(command) = COMMANDS.iter().find(|command| is(name, command.name) && !name.contains(&b'|')) {
+        return Ok((command, arguments));
+    }
+    let container = ["client", "config", "pubsub"].into_iter().find(|container| is(name, container));
+    let container = container.ok_or_else(|| unknown(name, arguments))?;
+    let (name, arguments) = arguments.split_first().ok_or_else(|| wrong_arity(container))?;
+    let command = subcommands(container).find(|(known, _)| is(name, known));
+    let unknown = || quoting("unknown subcommand", name, &format!(". Try {} HELP.", container.to_uppercase()));
+    Ok((command.ok_or_else(unknown)?.1, arguments))
+}
 
 fn unknown(name: &[u8], arguments: Arguments<'_>) -> Refusal {
     let mut quoted = Vec::new();
     for argument in arguments {
         let Some(room) = 128usize.checked_sub(quoted.len()).filter(|&room| room > 0) else { break };
-        quoted.extend_from_slice(&[b"'", &argument[..argument.len().min(room)], b"' "].concat());
+        quoted.extend_from_slice(&[b"'", shortened(argument, room), b"' "].concat());
     }
-    Refusal(
-        [b"ERR unknown command '", &name[..name.len().min(128)], b"', with args beginning with: ", &quoted].concat(),
-    )
+    let Refusal(start) =
+        quoting("unknown command", name, if arguments.is_empty() { "" } else { ", with args beginning with: " });
+    Refusal([start, quoted].concat())
+}
+
+impl Command {
+    fn check(&self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
+        if !(self.arity.0..=self.arity.1).contains(&arguments.len()) {
+            return Err(wrong_arity(self.name));
+        }
+        if self.flags & SUBSCRIBED == 0 && is_subscribed(client) && !client.identity().dialect.resp3 {
+            let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";
+            return Err(err(format_args!("Can't execute '{}': only {allowed} are allowed in this context", self.name)));
+        }
+        Ok(())
+    }
 }
 
 impl Session {
-    pub(super) fn run(&mut self, client: &mut Client<'_>, name: &[u8], arguments: Arguments<'_>) -> Outcome {
-        let command = COMMANDS.iter().find(|command| name.eq_ignore_ascii_case(command.name.as_bytes()));
-        let &Command { name, arity, while_subscribed, run } = command.ok_or_else(|| unknown(name, arguments))?;
-        if !(arity.0..=arity.1).contains(&arguments.len()) {
-            return Err(Refusal(format!("ERR wrong number of arguments for '{name}' command").into()));
-        }
-        if self.is_subscribed() && !while_subscribed {
-            let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";
-            return Err(Refusal(
-                format!("ERR Can't execute '{name}': only {allowed} are allowed in this context").into(),
-            ));
-        }
-        run(self, client, arguments)
-    }
-
-    fn ping(&mut self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-        match arguments.first() {
-            text if self.is_subscribed() => {
-                client.out.extend_from_slice(b"*2\r\n$4\r\npong\r\n");
-                encode::bulk(client.out, text.copied().unwrap_or_default());
+    /// Checks a request, and then runs it or queues it.
+    pub(super) fn dispatch(&mut self, client: &mut Client<'_>, words: Arguments<'_>) {
+        let checked = find(words)
+            .and_then(|(command, arguments)| command.check(client, arguments).map(|()| (command, arguments)));
+        match checked {
+            Ok((command, arguments)) if self.transaction.is_none() || command.flags & UNQUEUED != 0 => {
+                self.run(client, command, arguments)
             }
-            Some(text) => encode::bulk(client.out, text),
-            None => encode::simple(client.out, "PONG"),
+            Ok(_) => self.reply(client, |session, client| session.queue(client, words)),
+            Err(refusal) => self.reply(client, |session, _| Err(session.reject(words[0], refusal))),
         }
-        Ok(())
     }
 
-    fn quit(&mut self, client: &mut Client<'_>, _: Arguments<'_>) -> Outcome {
-        encode::simple(client.out, "OK");
-        client.closing = true;
-        Ok(())
+    pub(super) fn run(&mut self, client: &mut Client<'_>, command: &Command, arguments: Arguments<'_>) {
+        client.counters().commands.add(1);
+        client.identity().last_command = command.name;
+        if command.flags & PUSHES == 0 {
+            self.reply(client, |session, client| (command.run)(session, client, arguments));
+        } else if let Err(refusal) = (command.run)(self, client, arguments) {
+            self.reply(client, |_, _| Err(refusal));
+        }
+    }
+
+    /// Sends what `make` writes, or its error, unless replies are off.
+    pub(super) fn reply(&mut self, client: &mut Client<'_>, make: impl FnOnce(&mut Self, &mut Client<'_>) -> Outcome) {
+        let start = client.out.len();
+        if let Err(Refusal(text)) = make(self, client) {
+            encode::error(client.out, &text);
+        }
+        if matches!(self.replies, Replies::Off | Replies::SkipThis) {
+            client.out.truncate(start);
+        }
     }
 }

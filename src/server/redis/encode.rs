@@ -1,6 +1,7 @@
 //! Redis's replies and pushes.
 
-use crate::{Message, Origin};
+use super::commands::Outcome;
+use crate::{Message, Namespace, Origin, Timestamp};
 
 #[inline]
 pub(super) fn line(to: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
@@ -41,15 +42,68 @@ pub(super) fn error(to: &mut Vec<u8>, text: &[u8]) {
     to.extend_from_slice(b"\r\n");
 }
 
+pub(super) fn ok(to: &mut Vec<u8>) -> Outcome {
+    simple(to, "OK");
+    Ok(())
+}
+
 #[inline]
-pub(in crate::server) fn message(origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
-    match origin.pattern {
-        None => to.extend_from_slice(b"*3\r\n$7\r\nmessage\r\n"),
-        Some(pattern) => {
-            to.extend_from_slice(b"*4\r\n$8\r\npmessage\r\n");
-            bulk(to, pattern);
+pub(super) fn cursor(to: &mut Vec<u8>, cursor: Timestamp) {
+    bulk(to, itoa::Buffer::new().format(cursor));
+}
+
+/// The choices that change how a connection is spoken to.
+#[derive(Clone, Copy, PartialEq, Eq, Default)]
+pub(in crate::server) struct Dialect {
+    pub(super) resp3: bool,
+    pub(super) cursors: bool,
+}
+
+impl Dialect {
+    pub(super) fn version(self) -> u8 {
+        if self.resp3 { 3 } else { 2 }
+    }
+
+    pub(super) fn push(self, to: &mut Vec<u8>, len: usize) {
+        line(to, if self.resp3 { b'>' } else { b'*' }, len);
+    }
+
+    pub(super) fn map(self, to: &mut Vec<u8>, pairs: usize) {
+        if self.resp3 { line(to, b'%', pairs) } else { line(to, b'*', 2 * pairs) }
+    }
+
+    pub(super) fn optional(self, to: &mut Vec<u8>, bytes: Option<&[u8]>) {
+        match bytes {
+            Some(bytes) => bulk(to, bytes),
+            None => to.extend_from_slice(if self.resp3 { b"_\r\n" } else { b"$-1\r\n" }),
         }
     }
-    bulk(to, origin.channel);
-    bulk(to, message.data);
+
+    /// Text for people to read.
+    pub(super) fn text(self, to: &mut Vec<u8>, text: &str) {
+        if !self.resp3 {
+            return bulk(to, text);
+        }
+        line(to, b'=', 4 + text.len());
+        to.extend_from_slice(["txt:", text, "\r\n"].concat().as_bytes());
+    }
+
+    #[inline]
+    pub(in crate::server) fn message(self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
+        let len = b'3' + u8::from(origin.pattern.is_some()) + u8::from(self.cursors);
+        to.extend_from_slice(&[if self.resp3 { b'>' } else { b'*' }, len]);
+        match origin.pattern {
+            None if origin.namespace == Namespace::Shard => to.extend_from_slice(b"\r\n$8\r\nsmessage\r\n"),
+            None => to.extend_from_slice(b"\r\n$7\r\nmessage\r\n"),
+            Some(pattern) => {
+                to.extend_from_slice(b"\r\n$8\r\npmessage\r\n");
+                bulk(to, pattern);
+            }
+        }
+        bulk(to, origin.channel);
+        bulk(to, message.data);
+        if self.cursors {
+            cursor(to, message.timestamp);
+        }
+    }
 }

@@ -1,27 +1,48 @@
-//! The Redis protocol, as far as publish and subscribe need it.
+//! The Redis protocol, as far as publish and subscribe need it, and the commands for replay.
 
+mod clients;
 mod commands;
 mod encode;
+mod handshake;
+mod info;
 mod parse;
 mod pubsub;
+mod replay;
+mod transaction;
 
-pub(super) use encode::message as encode_message;
+pub(super) use encode::Dialect;
 
-use super::protocol::Client;
+use super::protocol::{Client, Cue};
 use commands::Refusal;
 use parse::{Fatal, Parser, Request};
+use pubsub::Publish;
 
-/// One connection's protocol state.
+/// One connection's protocol state. What other connections can see of it is in its `Identity`.
 #[derive(Default)]
 pub(super) struct Session {
     parser: Parser,
-    subscriptions: usize,
+    transaction: Option<Box<transaction::Transaction>>,
+    /// The commands of a transaction are running.
+    executing: bool,
+    replies: Replies,
+    /// The `TMQ.POLL` that is blocked.
+    poll: Option<Box<replay::Poll>>,
+}
+
+/// What `CLIENT REPLY` has set.
+#[derive(Clone, Copy, PartialEq, Eq, Default)]
+enum Replies {
+    #[default]
+    On,
+    Off,
+    SkipNext,
+    SkipThis,
 }
 
 /// Consecutive publishes to one channel, which go to the engine as one batch.
 #[derive(Default)]
 struct Publishes<'a> {
-    channel: &'a [u8],
+    target: (Publish, &'a [u8]),
     payloads: Vec<&'a [u8]>,
 }
 
@@ -31,7 +52,10 @@ impl Publishes<'_> {
         if self.payloads.is_empty() {
             return;
         }
-        if let Err(Refusal(text)) = pubsub::publish(client, self.channel, &self.payloads) {
+        let (kind, channel) = self.target;
+        client.counters().commands.add(self.payloads.len());
+        client.identity().last_command = kind.command();
+        if let Err(Refusal(text)) = kind.publish(client, channel, &self.payloads) {
             self.payloads.iter().for_each(|_| encode::error(client.out, &text));
         }
         self.payloads.clear();
@@ -39,73 +63,94 @@ impl Publishes<'_> {
 }
 
 impl Session {
+    pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) -> usize {
+        match cue {
+            Cue::Input(input) => return self.receive(client, input),
+            Cue::News(polled) => self.end_poll(client, Some(polled)),
+            Cue::Alarm => self.end_poll(client, None),
+            Cue::Opened => {}
+        }
+        0
+    }
+
     /// Runs the complete requests in `input`. Returns how many bytes they take.
-    pub(super) fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
+    fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let limits = client.engine().config();
         let (mut used, mut words, mut publishes) = (0, Vec::new(), Publishes::default());
-        while !client.closing {
+        let mut may_batch = self.may_batch(client);
+        loop {
             let request = self.parser.parse(&input[used..], limits, &mut words);
-            if let (Ok(Request::Array(len)), &[name, channel, payload]) = (&request, &words[..])
-                && name.eq_ignore_ascii_case(b"publish")
-                && !self.is_subscribed()
+            if let (true, Ok(Request::Array(len)), &[name, channel, payload]) = (may_batch, &request, &words[..])
+                && let Some(kind) = Publish::named(name)
                 && limits.check_message(payload.len()).is_ok()
             {
-                if channel != publishes.channel {
+                if (kind, channel) != publishes.target {
                     publishes.flush(client);
+                    publishes.target = (kind, channel);
                 }
-                publishes.channel = channel;
                 publishes.payloads.push(payload);
                 used += len;
                 continue;
             }
             publishes.flush(client);
-            used += match request {
-                Ok(Request::Incomplete) => break,
+            match request {
+                Ok(Request::Incomplete) => return used,
                 Ok(Request::Array(len)) => {
                     self.execute(client, &words);
-                    len
+                    used += len;
                 }
                 Ok(Request::Inline(len, words)) => {
                     self.execute(client, &words.iter().map(Vec::as_slice).collect::<Vec<_>>());
-                    len
+                    used += len;
                 }
                 Err(Fatal(text)) => {
                     encode::error(client.out, format!("ERR {text}").as_bytes());
                     client.closing = true;
-                    break;
                 }
-            };
+            }
+            if client.must_stop() {
+                return used;
+            }
+            may_batch = self.may_batch(client);
         }
-        used
     }
 
-    fn is_subscribed(&self) -> bool {
-        self.subscriptions > 0
+    /// Whether nothing can come between a publish and its reply, or take the reply's place.
+    fn may_batch(&self, client: &mut Client<'_>) -> bool {
+        self.transaction.is_none() && self.replies == Replies::On && !is_subscribed(client)
     }
 
     fn execute(&mut self, client: &mut Client<'_>, words: &[&[u8]]) {
-        let Some((name, arguments)) = words.split_first() else { return };
         if is_http(words) {
             // Or a web page could publish, by posting commands to this port.
             client.closing = true;
             return;
         }
-        if self.is_subscribed() {
-            client.catch_up();
+        if !words.is_empty() {
+            if is_subscribed(client) {
+                client.catch_up();
+            }
+            self.dispatch(client, words);
         }
-        if let Err(Refusal(text)) = self.run(client, name, arguments) {
-            encode::error(client.out, &text);
-        }
+        self.replies = match self.replies {
+            Replies::SkipNext => Replies::SkipThis,
+            Replies::SkipThis if self.poll.is_none() => Replies::On,
+            unchanged => unchanged,
+        };
     }
 }
 
+fn is_subscribed(client: &mut Client<'_>) -> bool {
+    client.identity().subscriptions != [0; 3]
+}
+
+fn is(word: &[u8], expected: &str) -> bool {
+    word.eq_ignore_ascii_case(expected.as_bytes())
+}
+
 fn is_http(words: &[&[u8]]) -> bool {
-    let is = |word: &[u8], expected: &str| word.eq_ignore_ascii_case(expected.as_bytes());
-    match *words {
-        [method, _, version] if version.starts_with(b"HTTP/") => {
-            ["get", "head", "post", "put", "patch", "delete", "options", "pri"].iter().any(|known| is(method, known))
-        }
-        [first, ..] => is(first, "post") || is(first, "host:"),
-        [] => false,
-    }
+    let is_method =
+        |word| ["get", "head", "put", "patch", "delete", "options", "pri"].iter().any(|known| is(word, known));
+    matches!(*words, [method, _, version] if version.starts_with(b"HTTP/") && is_method(method))
+        || words.first().is_some_and(|first| is(first, "post") || is(first, "host:"))
 }

@@ -1,72 +1,126 @@
-//! Publishing, subscribing and unsubscribing.
+//! Publishing, subscribing, and `PUBSUB`.
 
-use super::commands::{Arguments, Outcome};
-use super::{Session, encode};
-use crate::Topic;
+use super::commands::{Arguments, Outcome, err};
+use super::{Session, encode, is};
 use crate::server::protocol::{Client, Encoding};
+use crate::{Name, Namespace, Topic};
 
+/// In the order of `Identity::subscriptions`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Channel,
     Pattern,
+    Shard,
 }
 
 impl Kind {
-    fn topic(self, bytes: &[u8]) -> Topic<'_> {
-        match self {
-            Self::Channel => bytes.into(),
-            Self::Pattern => Topic::Pattern(bytes),
-        }
+    fn name(self, bytes: &[u8]) -> Name<'_> {
+        Name { namespace: if self == Self::Shard { Namespace::Shard } else { Namespace::Plain }, bytes }
     }
 
-    fn prefix(self) -> &'static str {
-        match self {
-            Self::Channel => "",
-            Self::Pattern => "p",
-        }
+    fn topic(self, bytes: &[u8]) -> Topic<'_> {
+        if self == Self::Pattern { Topic::Pattern(bytes) } else { self.name(bytes).into() }
     }
 }
 
-/// Publishes each of `payloads`, with a reply for each.
-#[inline]
-pub(super) fn publish(client: &mut Client<'_>, channel: &[u8], payloads: Arguments<'_>) -> Outcome {
-    let receivers = client.publish(channel.into(), payloads)?.receivers;
-    payloads.iter().for_each(|_| encode::integer(client.out, receivers));
-    Ok(())
+#[derive(Clone, Copy, PartialEq, Eq, Default)]
+pub(super) enum Publish {
+    #[default]
+    Plain,
+    Shard,
+}
+
+impl Publish {
+    #[inline]
+    pub(super) fn named(command: &[u8]) -> Option<Self> {
+        [Self::Plain, Self::Shard].into_iter().find(|kind| is(command, kind.command()))
+    }
+
+    #[inline]
+    pub(super) fn command(self) -> &'static str {
+        if self == Self::Plain { "publish" } else { "spublish" }
+    }
+
+    /// Publishes each of `payloads`, with a reply for each.
+    #[inline]
+    pub(super) fn publish(self, client: &mut Client<'_>, channel: &[u8], payloads: Arguments<'_>) -> Outcome {
+        let kind = if self == Self::Plain { Kind::Channel } else { Kind::Shard };
+        let receivers = client.publish(kind.name(channel), payloads)?.receivers;
+        payloads.iter().for_each(|_| encode::integer(client.out, receivers));
+        Ok(())
+    }
 }
 
 impl Session {
     pub(super) fn subscribe(&mut self, client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
+        if self.executing && kind == Kind::Shard {
+            return Err(err("SSUBSCRIBE isn't allowed for a DENY BLOCKING client"));
+        }
         names.iter().try_for_each(|name| client.engine().config().check_topic(kind.topic(name)))?;
         for name in names {
-            self.subscriptions += usize::from(client.subscribe(kind.topic(name), Encoding::Redis)?);
-            self.confirm(client, kind, "subscribe", Some(name));
+            let encoding = Encoding::Redis(client.identity().dialect);
+            let is_new = client.subscribe(kind.topic(name), encoding)?;
+            client.identity().subscriptions[kind as usize] += u32::from(is_new);
+            confirm(client, kind, "subscribe", Some(name));
         }
         Ok(())
     }
+}
 
-    pub(super) fn unsubscribe(&mut self, client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
-        if names.is_empty() {
-            let all = client.topics(|topic| topic == kind.topic(topic.bytes()));
-            if !all.is_empty() {
-                return self.unsubscribe(client, kind, &all.iter().map(Vec::as_slice).collect::<Vec<_>>());
-            }
-            self.confirm(client, kind, "unsubscribe", None);
+pub(super) fn unsubscribe(client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
+    if names.is_empty() {
+        let all = client.topics(|topic| topic == kind.topic(topic.bytes()));
+        if !all.is_empty() {
+            return unsubscribe(client, kind, &all.iter().map(Vec::as_slice).collect::<Vec<_>>());
         }
-        for name in names {
-            self.subscriptions -= usize::from(client.unsubscribe(kind.topic(name)));
-            self.confirm(client, kind, "unsubscribe", Some(name));
-        }
-        Ok(())
+        confirm(client, kind, "unsubscribe", None);
     }
+    for name in names {
+        let was_subscribed = client.unsubscribe(kind.topic(name));
+        client.identity().subscriptions[kind as usize] -= u32::from(was_subscribed);
+        confirm(client, kind, "unsubscribe", Some(name));
+    }
+    Ok(())
+}
 
-    fn confirm(&self, client: &mut Client<'_>, kind: Kind, action: &str, name: Option<&[u8]>) {
-        encode::line(client.out, b'*', 3);
-        encode::bulk(client.out, [kind.prefix(), action].concat());
-        match name {
-            Some(name) => encode::bulk(client.out, name),
-            None => encode::line(client.out, b'$', -1),
-        }
-        encode::integer(client.out, self.subscriptions);
+fn confirm(client: &mut Client<'_>, kind: Kind, action: &str, name: Option<&[u8]>) {
+    let (dialect, [channels, patterns, shards]) = (client.identity().dialect, client.identity().subscriptions);
+    dialect.push(client.out, 3);
+    encode::bulk(client.out, [["", "p", "s"][kind as usize], action].concat());
+    dialect.optional(client.out, name);
+    encode::integer(client.out, if kind == Kind::Shard { shards } else { channels + patterns });
+}
+
+pub(super) fn channels(client: &mut Client<'_>, kind: Kind, arguments: Arguments<'_>) -> Outcome {
+    if arguments.len() > 1 {
+        let name = if kind == Kind::Shard { "SHARDCHANNELS" } else { "CHANNELS" };
+        return Err(err(format_args!(
+            "unknown subcommand or wrong number of arguments for '{name}'. Try PUBSUB HELP."
+        )));
     }
+    let glob = arguments.first().copied();
+    glob.into_iter().try_for_each(|glob| client.engine().config().check_topic(Topic::Pattern(glob)))?;
+    let mut names = Vec::new();
+    client.engine().for_each_subscribed(|name| {
+        if name == kind.name(name.bytes) && glob.is_none_or(|glob| crate::glob_matches(glob, name.bytes)) {
+            names.push(name.bytes.to_vec());
+        }
+    });
+    encode::line(client.out, b'*', names.len());
+    names.iter().for_each(|name| encode::bulk(client.out, name));
+    Ok(())
+}
+
+pub(super) fn counts(client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
+    encode::line(client.out, b'*', 2 * names.len());
+    for name in names {
+        encode::bulk(client.out, name);
+        encode::integer(client.out, client.engine().subscribers(kind.name(name)));
+    }
+    Ok(())
+}
+
+pub(super) fn patterns(client: &mut Client<'_>) -> Outcome {
+    encode::integer(client.out, client.engine().distinct_patterns());
+    Ok(())
 }

@@ -1,0 +1,102 @@
+//! A blocking connection to a server, in RESP2.
+
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::time::Duration;
+
+#[derive(clap::Args, Clone)]
+pub(crate) struct Address {
+    /// The server: HOST:PORT, a port, or the path of a Unix socket
+    #[arg(long, short, env = "TMQ_SERVER", value_name = "ADDR", default_value = "127.0.0.1:6379")]
+    server: String,
+}
+
+impl Address {
+    pub(crate) fn connect(&self) -> io::Result<(Requests, Replies)> {
+        let socket = self.open().map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot connect to {}: {error}", self.server.trim()))
+        })?;
+        Ok((
+            Requests(BufWriter::with_capacity(1 << 16, socket.try_clone()?)),
+            Replies(BufReader::with_capacity(1 << 16, socket)),
+        ))
+    }
+
+    fn open(&self) -> io::Result<Socket> {
+        let text = self.server.trim();
+        let text = text.strip_prefix("redis://").map_or(text, |rest| rest.trim_end_matches('/'));
+        if text.contains('/') {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            return socket.connect(&SockAddr::unix(text.trim_start_matches("unix://"))?).map(|()| socket);
+        }
+        let address = tmq::server::parse_address(text).map_err(io::Error::other)?;
+        let (socket, patience) =
+            (Socket::new(Domain::for_address(address), Type::STREAM, None)?, Duration::from_secs(5));
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(patience).with_interval(patience).with_retries(3))?;
+        socket.connect_timeout(&address.into(), patience).map(|()| socket)
+    }
+}
+
+pub(crate) struct Requests(pub(crate) BufWriter<Socket>);
+
+impl Requests {
+    /// It is sent with the next flush.
+    pub(crate) fn add(&mut self, words: &[&[u8]]) -> io::Result<()> {
+        write!(self.0, "*{}\r\n", words.len())?;
+        words.iter().try_for_each(|word| {
+            write!(self.0, "${}\r\n", word.len())
+                .and_then(|()| self.0.write_all(word))
+                .and_then(|()| self.0.write_all(b"\r\n"))
+        })
+    }
+
+    pub(crate) fn send(&mut self, words: &[&[u8]]) -> io::Result<()> {
+        self.add(words).and_then(|()| self.0.flush())
+    }
+}
+
+pub(crate) struct Replies(BufReader<Socket>);
+
+/// The kind of error that stands for the server's refusal, which trying again would not change.
+pub(crate) const REFUSED: io::ErrorKind = io::ErrorKind::InvalidInput;
+
+impl Replies {
+    /// Whether the next read may have to wait.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.0.buffer().is_empty()
+    }
+
+    /// The next reply, as its strings and numbers in order, without the arrays around them.
+    pub(crate) fn read(&mut self) -> io::Result<Vec<Vec<u8>>> {
+        let (mut items, mut missing, mut line) = (Vec::new(), 1usize, Vec::new());
+        let closed = || io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection");
+        while missing > 0 {
+            missing -= 1;
+            line.clear();
+            self.0.by_ref().take(1 << 16).read_until(b'\n', &mut line)?;
+            let (kind, text) = line.strip_suffix(b"\r\n").and_then(<[u8]>::split_first).ok_or_else(closed)?;
+            let len = str::from_utf8(text).ok().and_then(|text| text.parse::<u32>().ok());
+            match (kind, len) {
+                (b'*', Some(len)) => missing += len as usize,
+                (b'$', Some(len)) => {
+                    let mut bytes = Vec::with_capacity((len as usize).min(1 << 16) + 2);
+                    if self.0.by_ref().take(u64::from(len) + 2).read_to_end(&mut bytes)? < len as usize + 2 {
+                        return Err(closed());
+                    }
+                    bytes.truncate(len as usize);
+                    items.push(bytes);
+                }
+                (b'+' | b':', _) => items.push(text.into()),
+                (b'-', _) => {
+                    return Err(io::Error::new(
+                        REFUSED,
+                        String::from_utf8_lossy(text).trim_start_matches("ERR ").to_owned(),
+                    ));
+                }
+                _ => return Err(io::Error::new(REFUSED, "the server does not speak the Redis protocol")),
+            }
+        }
+        Ok(items)
+    }
+}

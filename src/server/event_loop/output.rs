@@ -1,0 +1,94 @@
+//! Encoding what is new, and the sweep that writes it.
+
+use super::EventLoop;
+use crate::server::connection::Phase;
+use std::net::Shutdown;
+
+/// Input is looked at again after this many writes, or this many bytes written.
+const WRITES_PER_TURN: usize = 8;
+const BYTES_PER_TURN: usize = 1 << 20;
+const BATCHES_PER_TURN: usize = 8;
+
+/// One pass over the queue, after which every socket has been offered what was there at its start.
+#[derive(Default)]
+pub(super) struct Round {
+    /// Everything published up to this total had been encoded at its start.
+    total: u64,
+    /// The same for the next round.
+    next_total: u64,
+    /// `Fanout::encoded` at its start.
+    encoded: u64,
+    writes_left: usize,
+}
+
+impl EventLoop {
+    pub(super) fn owes_report(&self) -> bool {
+        self.round.total != self.round.next_total || self.server.pressure.is_asked(self.index)
+    }
+
+    /// Returns whether more may be left.
+    pub(super) fn encode(&mut self) -> bool {
+        // Pushers in this process feel no back-pressure. Their excess waits in the log.
+        let unsent = self.fanout.encoded - self.round.encoded;
+        if unsent > 2 * self.server.pressure.window && !self.fanout.queue.is_empty() {
+            return true;
+        }
+        let total = self.server.pressure.published();
+        let limit = self.fanout.encoded + self.server.pressure.window;
+        let done = (0..BATCHES_PER_TURN).any(|_| self.fanout.encoded < limit && self.fanout.pump().is_none());
+        if done {
+            self.round.next_total = total;
+        }
+        !done
+    }
+
+    /// Writes to the next few connections in the queue.
+    pub(super) fn sweep(&mut self) {
+        let round = &mut self.round;
+        if round.writes_left == 0 {
+            (round.total, round.encoded, round.writes_left) =
+                (round.next_total, self.fanout.encoded, self.fanout.queue.len());
+        }
+        let mut bytes = 0;
+        for _ in 0..WRITES_PER_TURN {
+            let Some(key) = self.fanout.next_in_queue() else { break };
+            let queued = self.fanout.queue.len();
+            bytes += self.write(key);
+            // The round lasts until everyone who can take more has had all.
+            let requeued = self.fanout.queue.len() > queued;
+            self.round.writes_left =
+                if requeued { self.fanout.queue.len() } else { self.round.writes_left.saturating_sub(1) };
+            if bytes >= BYTES_PER_TURN {
+                break;
+            }
+        }
+        if self.round.writes_left == 0 {
+            self.server.pressure.report(self.index, self.round.total);
+        }
+    }
+
+    /// Writes once to a connection. Returns the bytes written.
+    pub(super) fn write(&mut self, key: usize) -> usize {
+        let Some(connection) = self.connections.get_mut(key) else { return 0 };
+        let written = self.fanout.write(key, |slices| connection.write(slices)).unwrap_or_else(|_| {
+            // It has gone, but what it published before that is still there to read.
+            (connection.peer_closed, connection.readable) = (true, true);
+            self.fanout.abandon(key);
+            0
+        });
+        if written > 0 {
+            connection.written = self.now;
+            self.server.counters[self.index].bytes_out.add(written);
+        }
+        if connection.phase != Phase::Open && !self.fanout.has_output(key) {
+            let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
+            let done = connection.at_end || (self.stopping && !connection.readable);
+            if done || (was_draining && connection.socket.shutdown(Shutdown::Write).is_err()) {
+                self.close(key);
+                return written;
+            }
+        }
+        self.list(key);
+        written
+    }
+}

@@ -1,0 +1,129 @@
+//! Listeners, `CLIENT` and `INFO`.
+
+use crate::server::*;
+use crate::support::*;
+
+fn field(line: &str, name: &str) -> String {
+    line.split_whitespace().find_map(|pair| pair.strip_prefix(name)).unwrap().into()
+}
+
+#[test]
+fn replies_in_resp3_keep_their_order() {
+    let server = Server::start("--threads 2");
+    let mut connection = server.connect();
+    connection.send("HELLO 3\r\nPING\r\nSUBSCRIBE a b\r\nPING\r\nPSUBSCRIBE p*\r\nPING\r\nPUBLISH a x\r\n");
+    assert!(connection.reply().contains("proto 3"));
+    let expected =
+        ["PONG", "[subscribe a 1]", "[subscribe b 2]", "PONG", "[psubscribe p* 3]", "PONG", "1", "[message a x]"];
+    assert_eq!(expected.map(|_| connection.reply()), expected);
+}
+
+#[test]
+fn a_unix_socket_and_ipv6_serve_the_same_channels() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tmq.sock").display().to_string();
+    for _ in ["a new socket", "the socket of a server that was killed"] {
+        let server = Server::spawn(tmq().args(["serve", "--listen", "[::1]:0", "--unix", &path]));
+        let mut subscriber = server.subscriber("a");
+        let output = std::process::Command::new("redis-cli").args(["-s", &path, "publish", "a", "x"]).output().unwrap();
+        assert_eq!((text(&output.stdout), subscriber.reply()), ("1\n".into(), "[message a x]".into()));
+        assert!(text(&tmq().args(["serve", "--unix", &path]).output().unwrap().stderr).contains("--unix"));
+    }
+    let precious = folder.path().join("notes");
+    std::fs::write(&precious, "kept").unwrap();
+    assert!(!tmq().args(["serve", "--unix"]).arg(&precious).output().unwrap().status.success());
+    assert_eq!(std::fs::read(precious).unwrap(), b"kept");
+}
+
+#[test]
+fn client_list_shows_lag_and_client_kill_reaches_every_thread() {
+    let server = Server::start("--threads 3");
+    let mut stalled: Vec<_> = (0..3).map(|_| server.subscriber("a")).collect();
+    let mut admin = server.connect();
+    admin.call(&["CLIENT", "SETNAME", "admin"]);
+    (0..20).for_each(|_| _ = admin.call(&["PUBLISH", "a", &"x".repeat(1 << 20)]));
+    eventually("the lag shows", || {
+        let list = admin.call(&["CLIENT", "LIST", "TYPE", "pubsub"]);
+        list.lines().filter(|line| (10 << 20..21 << 20).contains(&field(line, "lag=").parse().unwrap())).count() == 3
+    });
+    let list = admin.call(&["CLIENT", "LIST"]);
+    let lines: Vec<_> = list.lines().collect();
+    assert_eq!(
+        ["name=", "flags=", "cmd=", "lag="].map(|name| field(lines[3], name)),
+        ["admin", "N", "client|list", "0"]
+    );
+    assert_eq!(
+        [field(lines[0], "addr="), field(lines[0], "sub=")],
+        [stalled[0].0.get_ref().local_addr().unwrap().to_string(), "1".into()]
+    );
+    assert_eq!(admin.call(&["CLIENT", "KILL", &field(lines[0], "addr=")]), "OK");
+    assert_eq!(admin.call(&["CLIENT", "KILL", "ID", &field(lines[1], "id=")]), "1");
+    assert_eq!(admin.call(&["PUBSUB", "NUMSUB", "a"]), "[a 1]");
+    assert_eq!(admin.call(&["CLIENT", "KILL", "USER", "default"]), "1");
+    stalled.iter_mut().for_each(|client| assert!(std::iter::from_fn(|| client.frame()).count() < 20));
+    assert_eq!(
+        (admin.call(&["CLIENT", "KILL", "TYPE", "normal", "SKIPME", "no"]), admin.reply()),
+        ("1".into(), "closed".into())
+    );
+}
+
+#[test]
+fn threads_that_list_clients_at_once_do_not_wait_for_each_other() {
+    let server = Server::start("--threads 4");
+    let mut clients: Vec<_> = (0..4).map(|_| server.connect()).collect();
+    clients.iter_mut().for_each(|client| _ = client.call(&["PING"]));
+    clients.iter_mut().for_each(|client| client.send("CLIENT LIST\r\n".repeat(200)));
+    clients.iter_mut().for_each(|client| (0..200).for_each(|_| assert_eq!(client.reply().lines().count(), 4)));
+}
+
+#[test]
+fn info_is_true() {
+    let server = Server::start("--threads 2 --max-memory 1mb --max-lag 1mb");
+    let (_first, _second, mut client) = (server.subscriber("a"), server.subscriber("a"), server.connect());
+    client.call(&["PUBLISH", "a", "x"]);
+    let expected = [
+        "connected_clients:3",
+        "pubsub_clients:2",
+        "pubsub_channels:1",
+        "pubsub_patterns:0",
+        "total_connections_received:3",
+        "maxmemory:1048576",
+        "tmq_pushed:1",
+        "loading:0",
+        "role:master",
+        &format!("tcp_port:{}", server.address.port()),
+    ];
+    eventually("the figures settle", || {
+        let info = client.call(&["INFO", "ALL"]);
+        expected.iter().all(|line| info.contains(&format!("\n{line}\r\n")))
+    });
+    while client.call(&["PUBLISH", "a", &"x".repeat(10_000)]) != "0" {}
+    eventually("both are counted", || {
+        client.call(&["INFO", "stats"]).contains("client_output_buffer_limit_disconnections:2\r\n")
+    });
+}
+
+#[test]
+fn connections_have_a_keepalive_timer() {
+    let server = Server::start("");
+    let client = server.subscriber("a");
+    let ports =
+        format!(":{:04X} 0100007F:{:04X} ", server.address.port(), client.0.get_ref().local_addr().unwrap().port());
+    eventually("the kernel shows it", || {
+        let sockets = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        sockets
+            .lines()
+            .filter(|line| line.contains(&ports))
+            .any(|line| line.split_whitespace().nth(5).unwrap().starts_with("02:"))
+    });
+}
+
+#[test]
+fn a_publisher_that_vanishes_without_reading_is_still_heard() {
+    let server = Server::start("--threads 1");
+    let mut subscriber = server.subscriber("a");
+    for n in 0..300 {
+        server.connect().send([b"PING\r\n".into(), publish("a", &numbered(0, n, 100))].concat());
+        assert_eq!(checked(&subscriber.payload()).1, n);
+    }
+}

@@ -1,0 +1,115 @@
+//! `tmq pub` and `tmq sub`.
+
+use crate::server::*;
+use crate::support::*;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Output, Stdio};
+
+fn spawn(server: &Server, words: &str) -> Child {
+    let mut command = tmq();
+    command.args(words.split(' ')).env("TMQ_SERVER", server.address.to_string());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn run(server: &Server, words: &str, input: &[u8]) -> Output {
+    let mut child = spawn(server, words);
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+fn lines(from: impl Read) -> impl Iterator<Item = String> {
+    BufReader::new(from).lines().map(Result::unwrap)
+}
+
+fn await_subscriber(server: &Server, channel: &str) {
+    eventually("it subscribes", || server.connect().call(&["PUBSUB", "NUMSUB", channel]).ends_with(" 1]"));
+}
+
+#[test]
+fn pub_sends_an_argument_or_each_line_as_it_comes() {
+    let server = Server::start("--max-message 10");
+    let mut subscriber = server.subscriber("a");
+    assert!(
+        run(&server, "pub a -1", b"").status.success()
+            && run(&server, "pub a", b"unix\nwindows\r\n\n\xfflast").status.success()
+    );
+    assert_eq!([(); 5].map(|()| subscriber.payload()), [&b"-1"[..], b"unix", b"windows", b"", b"\xfflast"]);
+    let mut typing = spawn(&server, "pub a");
+    typing.stdin.as_mut().unwrap().write_all(b"typed\nfar ").unwrap();
+    assert_eq!(subscriber.payload(), b"typed");
+    typing.stdin.as_mut().unwrap().write_all(b"too long\n").unwrap();
+    let complaint = lines(typing.stderr.take().unwrap()).next().unwrap();
+    assert!(complaint.contains("message 2") && complaint.contains("max-message") && !typing.wait().unwrap().success());
+}
+
+#[test]
+fn both_say_when_there_is_no_server() {
+    let server = Server::start("");
+    for words in ["pub a x --server /nowhere/tmq.sock", "sub a --server /nowhere/tmq.sock"] {
+        let output = run(&server, words, b"");
+        assert!(!output.status.success() && text(&output.stderr).contains("cannot connect to /nowhere/tmq.sock"));
+    }
+}
+
+#[test]
+fn sub_replays_in_order_and_ends_quietly_when_its_reader_does() {
+    let server = Server::start("");
+    let mut client = server.connect();
+    let cursors =
+        [("a", "1"), ("b", "2"), ("a", "\"3\"\n")].map(|(channel, data)| client.call(&["TMQ.PUSH", channel, data]));
+    for (since, skipped, gap) in [("all", 0, false), ("1h", 0, true), (&cursors[0], 1, false)] {
+        let mut sub = spawn(&server, &format!("sub b a c --json --since {since}"));
+        let seen: Vec<_> = lines(sub.stdout.take().unwrap()).take(3 - skipped).collect();
+        assert_eq!(seen[2 - skipped], format!(r#"{{"channel":"a","cursor":"{}","data":"\"3\"\n"}}"#, cursors[2]));
+        assert!(seen[1 - skipped].ends_with(r#""data":"2"}"#));
+        eventually("it notices", || client.call(&["PUBLISH", "c", ""]) == "0" && sub.try_wait().unwrap().is_some());
+        let output = sub.wait_with_output().unwrap();
+        assert!(
+            output.status.success() && text(&output.stderr).contains("gap") == gap && output.stderr.is_empty() != gap
+        );
+    }
+}
+
+#[test]
+fn sub_loses_nothing_across_cut_connections_and_reports_a_restart() {
+    let server = Server::start("--threads 2");
+    let mut sub = spawn(&server, "sub a b");
+    let (mut printed, mut complaints) = (lines(sub.stdout.take().unwrap()), lines(sub.stderr.take().unwrap()));
+    await_subscriber(&server, "b");
+    let mut client = server.connect();
+    for round in 0..8 {
+        for n in round * 500..(round + 1) * 500 {
+            client.call(&["PUBLISH", ["a", "b"][n % 2], &n.to_string()]);
+            if n % 500 == 250 {
+                client.call(&["CLIENT", "KILL", "TYPE", "pubsub"]);
+            }
+        }
+        assert!(printed.by_ref().take(500).eq((round * 500..(round + 1) * 500).map(|n| n.to_string())));
+    }
+    let address = server.address.to_string();
+    drop(server);
+    let server = Server::spawn(tmq().args(["serve", "--listen", &address]));
+    server.connect().call(&["PUBLISH", "a", "after"]);
+    assert_eq!(printed.next().unwrap(), "after");
+    assert!(
+        complaints
+            .find(|line| !line.contains("reconnecting"))
+            .unwrap()
+            .contains("gap: messages on \"a\" may have been lost")
+    );
+    sub.kill().unwrap();
+    sub.wait().unwrap();
+}
+
+#[test]
+fn sub_with_a_pattern_fails_when_it_cannot_go_on() {
+    let server = Server::start("");
+    let mut sub = spawn(&server, "sub --pattern --json a*");
+    let mut client = server.connect();
+    eventually("it subscribes", || client.call(&["PUBSUB", "NUMPAT"]) == "1");
+    client.send(publish("ab", b"\xff"));
+    let line = lines(sub.stdout.as_mut().unwrap()).next().unwrap();
+    assert!(line.starts_with(r#"{"channel":"ab","#) && line.ends_with(r#""data_base64":"/w=="}"#));
+    drop(server);
+    assert!(!sub.wait().unwrap().success());
+}
