@@ -7,7 +7,7 @@ use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::rc::{Rc, Weak};
 
 /// A block takes no further frame past this size.
-const BLOCK_BYTES: usize = 64 << 10;
+pub(super) const BLOCK_BYTES: usize = 64 << 10;
 
 /// Orders frames across the feeds of one event loop.
 pub(in crate::server) type Order = u64;

@@ -312,7 +312,7 @@ impl Fanout {
         self.order
     }
 
-    pub(super) fn reply(&mut self, client: usize, order: Order, reply: &[u8]) {
+    pub(super) fn reply(&mut self, client: usize, order: Order, reply: &mut Vec<u8>) {
         if !reply.is_empty() && !self.clients[client].cut_short {
             self.clients[client].outbox.add_reply(order, reply);
         }

@@ -1,6 +1,6 @@
 //! What one connection has yet to be sent: a cursor into each feed that it is behind on.
 
-use super::feed::{Cursor, Feed, Order};
+use super::feed::{BLOCK_BYTES, Cursor, Feed, Order};
 use std::cmp::Reverse;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use std::io::{self, IoSlice};
@@ -50,12 +50,14 @@ impl Outbox {
         replies.map_or(0, |pending| pending.cursor.lag())
     }
 
-    pub(super) fn add_reply(&mut self, order: Order, reply: &[u8]) {
-        let first = self.replies.is_none();
-        let cursor = self
-            .replies
-            .get_or_insert_default()
-            .append(order, reply.len(), first, |bytes| bytes.extend_from_slice(reply));
+    /// Empties `reply`.
+    pub(super) fn add_reply(&mut self, order: Order, reply: &mut Vec<u8>) {
+        let (first, len) = (self.replies.is_none(), reply.len());
+        // A large reply has a block to itself, and is moved there.
+        let take = |bytes: &mut Vec<u8>| {
+            if len > BLOCK_BYTES && bytes.is_empty() { std::mem::swap(bytes, reply) } else { bytes.append(reply) }
+        };
+        let cursor = self.replies.get_or_insert_default().append(order, len, first, take);
         self.pending.extend(cursor.map(|cursor| Pending { cursor, reason: Reason::Replies }));
     }
 
@@ -163,7 +165,7 @@ mod tests {
                 let reason = Reason::Subscription(feed);
                 let behind = outbox.pending.iter().position(|pending| pending.reason == reason);
                 if feed == feeds.len() {
-                    outbox.add_reply(order, &frame);
+                    outbox.add_reply(order, &mut frame.clone());
                 } else if let Some(cursor) =
                     feeds[feed].append(order, len, behind.is_none(), |bytes| bytes.extend(&frame))
                 {
