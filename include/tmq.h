@@ -504,7 +504,7 @@ enum tmq_status tmq_server_start(const struct tmq_engine *engine,
                                  const char *const *flags,
                                  struct tmq_server **server);
 
-// The port of the server's first Redis listener, which the system chose if it was given as 0.
+// The port of the server's first TCP listener, which the system chose if it was given as 0.
 enum tmq_status tmq_server_port(const struct tmq_server *server, uint16_t *port);
 
 // Sends clients what has been pushed, for up to five seconds, then closes them and frees the server.

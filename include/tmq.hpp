@@ -114,7 +114,7 @@ class Message {
     const tmq_message *raw_;
 };
 
-/// A copy of a message, valid as long as it lives.
+/// A copy of a message, valid as long as it lives. Unlike a handle, it must not be used once moved from.
 class KeptMessage : public Message {
   public:
     explicit KeptMessage(Message message) : KeptMessage(detail::get<tmq_message *>(tmq_message_keep, message.raw())) {}
@@ -190,11 +190,14 @@ class [[nodiscard]] Polled {
 class [[nodiscard]] Subscription {
   public:
     Subscription() = default;
-    explicit Subscription(tmq_subscription *raw) noexcept : raw_(raw) {}
-    void unsubscribe() noexcept { raw_.reset(); }
+    Subscription(Subscription &&other) noexcept : raw_(std::exchange(other.raw_, nullptr)) {}
+    Subscription &operator=(Subscription other) noexcept { return std::swap(raw_, other.raw_), *this; }
+    ~Subscription() { unsubscribe(); }
+    void unsubscribe() noexcept { tmq_unsubscribe(std::exchange(raw_, nullptr)); }
 
   private:
-    detail::Owner<tmq_subscription, tmq_unsubscribe> raw_;
+    friend class Engine;
+    tmq_subscription *raw_ = nullptr;
 };
 
 /// One channel, looked up once: the fastest way to push.
@@ -365,12 +368,21 @@ class Engine {
     /// An exception from either is caught and logged, and so is a gap that has no `on_gap`.
     template <class OnMessage, class OnGap = detail::ThrowGap>
     Subscription subscribe(Topic topic, Timestamp since, OnMessage on_message, OnGap on_gap = {}) const {
-        return start(topic, since, false, std::move(on_message), std::move(on_gap));
+        Subscription subscription;
+        subscribe_into(subscription, topic, since, std::move(on_message), std::move(on_gap));
+        return subscription;
     }
-    /// The same, for the next message only.
+    /// The same, but `subscription` is set before the first call, so that a callback can end it.
+    template <class OnMessage, class OnGap = detail::ThrowGap>
+    void subscribe_into(Subscription &subscription, Topic topic, Timestamp since, OnMessage on_message, OnGap on_gap = {}) const {
+        start(subscription, topic, since, false, std::move(on_message), std::move(on_gap));
+    }
+    /// Like subscribe, for the next message only.
     template <class OnMessage, class OnGap = detail::ThrowGap>
     Subscription subscribe_once(Topic topic, Timestamp since, OnMessage on_message, OnGap on_gap = {}) const {
-        return start(topic, since, true, std::move(on_message), std::move(on_gap));
+        Subscription subscription;
+        start(subscription, topic, since, true, std::move(on_message), std::move(on_gap));
+        return subscription;
     }
     Reader reader(std::function<void(const Gap &)> on_gap = nullptr) const { return Reader(raw(), std::move(on_gap)); }
     Server serve(std::initializer_list<std::string> flags) const { return {raw(), flags}; }
@@ -406,7 +418,7 @@ class Engine {
 
   private:
     template <class OnMessage, class OnGap>
-    Subscription start(Topic topic, Timestamp since, bool once, OnMessage on_message, OnGap on_gap) const {
+    void start(Subscription &subscription, Topic topic, Timestamp since, bool once, OnMessage on_message, OnGap on_gap) const {
         using Callbacks = detail::Callbacks<OnMessage, OnGap>;
         tmq_subscribe_options options{};
         options.size = sizeof options;
@@ -418,7 +430,8 @@ class Engine {
         options.on_message = options.on_gap = Callbacks::call;
         options.destroy = Callbacks::destroy;
         options.user = new Callbacks{std::move(on_message), std::move(on_gap)};
-        return Subscription(detail::get<tmq_subscription *>(tmq_subscribe_with, raw(), &options));
+        subscription.unsubscribe();
+        detail::check(tmq_subscribe_with(raw(), &options, &subscription.raw_));
     }
 
     detail::Owner<tmq_engine, tmq_engine_free> raw_;

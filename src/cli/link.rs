@@ -2,6 +2,7 @@
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::time::Duration;
 
 #[derive(clap::Args, Clone)]
@@ -24,8 +25,8 @@ impl Address {
 
     fn open(&self) -> io::Result<Socket> {
         let text = self.server.trim();
-        let text = text.strip_prefix("redis://").map_or(text, |rest| rest.trim_end_matches('/'));
-        if text.contains('/') {
+        let text = text.strip_prefix("redis://").map_or(text, |rest| rest.split('/').next().unwrap_or(rest));
+        if text.contains('/') || std::fs::metadata(text).is_ok_and(|file| file.file_type().is_socket()) {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             return socket.connect(&SockAddr::unix(text.trim_start_matches("unix://"))?).map(|()| socket);
         }

@@ -5,6 +5,7 @@ mod publish;
 mod subscribe;
 
 use clap::Parser;
+use std::io::Write;
 use std::process::ExitCode;
 use tmq::Engine;
 use tmq::server::{EngineOptions, Options, Server};
@@ -41,11 +42,16 @@ fn serve(options: Options, engine: EngineOptions) -> Outcome {
     Err("the server has stopped".into())
 }
 
+/// Unlike `eprintln`, it does not panic if nobody reads.
+fn complain(text: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "tmq: {text}");
+}
+
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve { server, engine } => serve(server, engine),
         Command::Pub(arguments) => publish::run(arguments),
         Command::Sub(arguments) => subscribe::run(arguments),
     };
-    outcome.inspect_err(|error| eprintln!("tmq: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(|error| complain(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

@@ -3,12 +3,13 @@
 //! It subscribes first, and then polls on a second connection for what came between its cursors and
 //! the subscription. Live messages carry their cursors, so any that it has had already are skipped.
 
-use crate::Outcome;
 use crate::link::{Address, REFUSED, Replies, Requests};
+use crate::{Outcome, complain};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::OsString;
 use std::io::{self, BufWriter, StdoutLock, Write};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -21,7 +22,7 @@ pub(crate) struct Arguments {
     /// The names are globs. These cannot resume, so a lost connection ends the command
     #[arg(long, short)]
     pattern: bool,
-    /// Start with history: a time such as 30s, a cursor, or "all"
+    /// Start with history: a time such as 30s, a cursor, or "all", which is cursor 0
     #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "pattern")]
     since: Option<Since>,
     /// Print objects with the channel, the cursor and the data
@@ -66,7 +67,24 @@ struct Subscriber {
     subscribed: bool,
 }
 
+/// Ends the process when the reader of its output has gone, even if no message ever comes again.
+fn watch_the_pipe() -> io::Result<()> {
+    let (mut poll, mut events) = (mio::Poll::new()?, mio::Events::with_capacity(1));
+    // This fails for a file, which has no reader to lose.
+    poll.registry().register(
+        &mut mio::unix::SourceFd(&io::stdout().as_raw_fd()),
+        mio::Token(0),
+        mio::Interest::READABLE,
+    )?;
+    while !events.iter().any(mio::event::Event::is_write_closed) {
+        poll.poll(&mut events, None)
+            .or_else(|error| if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) })?;
+    }
+    std::process::exit(0)
+}
+
 pub(crate) fn run(arguments: Arguments) -> Outcome {
+    std::thread::spawn(watch_the_pipe);
     let cursors = arguments.channels.iter().map(|name| (name.as_encoded_bytes().into(), None)).collect();
     let output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let (mut subscriber, mut pause) = (Subscriber { arguments, cursors, output, subscribed: false }, None);
@@ -79,7 +97,7 @@ pub(crate) fn run(arguments: Arguments) -> Outcome {
             Stop::Output(error) => return Err(format!("cannot write: {error}").into()),
             Stop::Link(error) if subscriber.arguments.pattern || error.kind() == REFUSED => return Err(error.into()),
             Stop::Link(error) if was_subscribed => {
-                eprintln!("tmq: {error}; reconnecting");
+                complain(format_args!("{error}; reconnecting"));
                 pause = Some(FIRST_PAUSE);
             }
             Stop::Link(error) => pause = Some(LONGEST_PAUSE.min(pause.ok_or(error)? * 2)),
@@ -112,8 +130,8 @@ impl Backlog {
             let channel = String::from_utf8_lossy(&self.channel);
             match number(reply.get(1))? {
                 0 => {}
-                -1 => eprintln!("tmq: gap: messages on {channel:?} may have been lost"),
-                missed => eprintln!("tmq: gap: {missed} messages on {channel:?} were lost"),
+                -1 => complain(format_args!("gap: messages on {channel:?} may have been lost")),
+                missed => complain(format_args!("gap: {missed} messages on {channel:?} were lost")),
             }
             let next = number(reply.first())?;
             self.next = (reply.len() > 2 && next < self.end).then_some(next);
@@ -155,13 +173,17 @@ impl Subscriber {
         if !self.arguments.pattern {
             self.replay(names)?;
         }
+        let mut last = (0, Vec::new());
         loop {
             if live.is_drained() {
                 self.flush()?;
             }
             if let [_, .., channel, data, cursor] = &live.read()?[..] {
                 let cursor = number(Some(cursor))?;
-                if self.cursors.get(channel).is_none_or(|&seen| seen < Some(cursor)) {
+                // It comes once for each pattern that it matches.
+                let is_repeat =
+                    self.arguments.pattern && std::mem::replace(&mut last, (cursor, channel.clone())) == last;
+                if !is_repeat && self.cursors.get(channel).is_none_or(|&seen| seen < Some(cursor)) {
                     self.print(channel, cursor, data)?;
                 }
             }
@@ -172,11 +194,11 @@ impl Subscriber {
     fn replay(&mut self, names: Vec<Vec<u8>>) -> Result<(), Stop> {
         let (mut requests, mut replies) = self.arguments.address.connect()?;
         let mut due = BTreeMap::new();
-        let mut ends = Vec::new();
+        // One end for all, so that no channel's replay overtakes another's live messages.
+        requests.send(&[b"TMQ.NOW", &names[0]])?;
+        let end = number(replies.read()?.first())?;
         for (index, channel) in names.into_iter().enumerate() {
-            requests.send(&[b"TMQ.NOW", &channel])?;
-            let (end, next) = (number(replies.read()?.first())?, self.cursors[&channel]);
-            ends.push((channel.clone(), Some(end)));
+            let next = self.cursors[&channel];
             let mut backlog = Backlog { channel, end, next, page: VecDeque::new() };
             due.extend(backlog.peek(&mut requests, &mut replies)?.map(|cursor| ((cursor, index), backlog)));
         }
@@ -186,7 +208,7 @@ impl Subscriber {
             }
             due.extend(backlog.peek(&mut requests, &mut replies)?.map(|cursor| ((cursor, index), backlog)));
         }
-        self.cursors.extend(ends);
+        self.cursors.values_mut().for_each(|cursor| *cursor = Some(end));
         Ok(())
     }
 

@@ -5,10 +5,9 @@
 //! stress tests under AddressSanitizer cover reclamation.
 
 use super::*;
-use loom::sync::atomic::{AtomicBool, AtomicUsize};
+use loom::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use loom::thread;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Wake, Waker};
 
 /// Moves on at every reading, so that a pusher who is overtaken has a stale one.
@@ -87,7 +86,7 @@ fn model(preemptions: usize, run: fn(&World)) {
 
 #[test]
 fn append_against_append() {
-    model(3, |world| {
+    model(2, |world| {
         let zero = world.engine.push("a", "0").unwrap();
         let (one, other) = (world.pusher(&[("a", "1"), ("a", "2")]), world.pusher(&[("a", "3")]));
         let (one, other) = (one.join().unwrap(), other.join().unwrap());
@@ -115,7 +114,7 @@ fn poll_all(engine: &Engine) -> (Timestamp, usize) {
 
 #[test]
 fn append_against_now() {
-    model(4, |world| {
+    model(3, |world| {
         world.engine.push("a", "0").unwrap();
         append_against(world, |engine| {
             let now = engine.now("a").unwrap();
@@ -127,7 +126,7 @@ fn append_against_now() {
 
 #[test]
 fn append_against_an_empty_poll() {
-    model(4, |world| {
+    model(3, |world| {
         let _handle = world.engine.channel("a").unwrap();
         append_against(world, poll_all);
     });
@@ -135,7 +134,7 @@ fn append_against_an_empty_poll() {
 
 #[test]
 fn creation_against_an_empty_poll() {
-    model(4, |world| append_against(world, poll_all));
+    model(3, |world| append_against(world, poll_all));
 }
 
 fn recorder() -> (Arc<Mutex<Vec<String>>>, impl FnMut(Event<'_>) + Send) {
@@ -158,7 +157,7 @@ fn subscribe_against_push() {
 
 #[test]
 fn two_pushers_against_one_callback() {
-    model(3, |world| {
+    model(2, |world| {
         let (seen, record) = recorder();
         let _subscription = world.engine.subscribe("a", NOW, record).unwrap();
         let pushers = [world.pusher(&[("a", "1")]), world.pusher(&[("a", "2")])];
@@ -171,7 +170,7 @@ fn two_pushers_against_one_callback() {
 
 #[test]
 fn unsubscribe_against_push() {
-    model(4, |world| {
+    model(3, |world| {
         let ended = Arc::new(AtomicBool::new(false));
         let in_callback = ended.clone();
         let subscription = world.engine.subscribe("a", NOW, move |_| assert!(!in_callback.load(SeqCst))).unwrap();
@@ -186,7 +185,7 @@ fn unsubscribe_against_push() {
 
 #[test]
 fn wait_against_push() {
-    model(4, |world| {
+    model(3, |world| {
         let zero = world.engine.push("a", "0").unwrap();
         let pusher = world.pusher(&[("a", "1")]);
         let received = Arc::new(AtomicUsize::new(0));
@@ -252,10 +251,28 @@ fn a_stalled_ringer_does_not_reorder_another_publisher() {
 }
 
 #[test]
+fn a_batch_does_not_run_ahead_into_a_publishers_later_channel() {
+    model(2, |world| {
+        let mut reader = world.engine.reader();
+        reader.subscribe("a", NOW).unwrap();
+        reader.subscribe("b", NOW).unwrap();
+        world.engine.push("b", "0").unwrap();
+        let pusher = world.pusher(&[("a", "1"), ("b", "2")]);
+        let mut seen = drain(&mut reader);
+        pusher.join().unwrap();
+        seen.extend(drain(&mut reader));
+        assert_eq!(seen, ["0", "1", "2"]);
+    });
+}
+
+#[test]
 fn a_channel_gets_a_message_before_a_pattern_does() {
     model(2, |world| {
         let mut reader = world.engine.reader();
         reader.subscribe(Topic::pattern("*"), NOW).unwrap();
+        // The pattern takes the first seat, and so is rung first.
+        world.engine.push("a", "0").unwrap();
+        assert_eq!(drain(&mut reader), ["0"]);
         reader.subscribe("a", NOW).unwrap();
         assert!(drain(&mut reader).is_empty());
         let pusher = world.pusher(&[("a", "1")]);

@@ -135,7 +135,7 @@ impl Patterns {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.counts.iter().map(|count| count.load(SeqCst)).sum()
+        set_bits(self.kinds.load(SeqCst)).map(|kind| self.counts[kind].load(SeqCst)).sum()
     }
 
     pub(crate) fn distinct(&self) -> usize {

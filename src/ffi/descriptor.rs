@@ -49,6 +49,11 @@ impl Descriptor {
         }
     }
 
+    /// The caller will now wait for an edge, so the next raise must write even if it is readable.
+    pub(super) fn expect_edge(&mut self) {
+        self.raised = false;
+    }
+
     /// Makes it readable if `reader` has something, and otherwise as soon as it has.
     pub(super) fn follow(&mut self, reader: &mut Reader) {
         if reader.sleep(&self.waker) {

@@ -121,6 +121,9 @@ impl Inbox {
         if status == TMQ_OK && count == 0 {
             (status, count) = self.take_rest(out);
         }
+        if let (TMQ_TIMEOUT, Some(descriptor)) = (status, &mut self.descriptor) {
+            descriptor.expect_edge();
+        }
         self.update_descriptor();
         (status, count)
     }

@@ -3,6 +3,7 @@
 use super::boundary::{boundary, string};
 use super::status::{TMQ_OK, c_string};
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
@@ -41,10 +42,16 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         let line = record.args().to_string();
-        let destination = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        if let (Some(callback), user) = *destination {
+        // A callback that logs must not ask for the lock again, behind a waiting writer.
+        thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
+        let destination = (!IN_CALLBACK.get()).then(|| self.0.read().unwrap_or_else(PoisonError::into_inner));
+        if let Some(&(Some(callback), user)) = destination.as_deref() {
+            IN_CALLBACK.set(true);
             // SAFETY: the C rules.
-            unsafe { callback(ptr::with_exposed_provenance_mut(user), record.level() as u32, c_string(&line).as_ptr()) }
+            unsafe {
+                callback(ptr::with_exposed_provenance_mut(user), record.level() as u32, c_string(&line).as_ptr())
+            };
+            IN_CALLBACK.set(false);
         } else if record.level() <= Level::Warn {
             write_without_sigpipe(&format!("tmq: {line}\n"));
         }

@@ -174,7 +174,8 @@ pub unsafe extern "C" fn tmq_reader_fd(reader: *mut tmq_reader, fd: *mut c_int) 
 pub unsafe extern "C" fn tmq_reader_close(reader: *mut tmq_reader) {
     // SAFETY: the C rules.
     boundary(|| unsafe {
-        borrow(reader)?.closer.close();
+        // A copy, because whoever is woken may free the reader before this returns.
+        borrow(reader)?.closer.clone().close();
         Ok(TMQ_OK)
     });
 }

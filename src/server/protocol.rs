@@ -83,8 +83,9 @@ pub(super) struct Identity {
 
 /// What a message costs the loops beyond its name and payload, in bytes of back-pressure.
 const MESSAGE_COST: usize = 64;
-/// A session that has made this many bytes of replies lets others have a turn.
-const REPLIES_PER_TURN: usize = 1 << 20;
+/// A session lets others have a turn once it has published or replied this much, or taken this long.
+const BYTES_PER_TURN: usize = 1 << 20;
+const LONGEST_TURN: Duration = Duration::from_millis(1);
 
 /// One connection, during its session's turn.
 pub(super) struct Client<'a> {
@@ -106,6 +107,7 @@ pub(super) struct Client<'a> {
 pub(super) struct Turn {
     pub(super) published: usize,
     replied: usize,
+    started: Option<Instant>,
     /// It stopped early, and wants another turn even without new input.
     pub(super) yielded: bool,
     /// When to give it `Cue::Alarm`, if that has changed.
@@ -144,8 +146,8 @@ impl<'a> Client<'a> {
     /// Whether the session must leave the rest of its input for later.
     #[inline]
     pub(super) fn must_stop(&mut self) -> bool {
-        self.turn.yielded =
-            self.turn.replied + self.out.len() > REPLIES_PER_TURN || self.turn.published > REPLIES_PER_TURN;
+        let is_long = self.turn.started.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN;
+        self.turn.yielded = is_long || self.turn.replied + self.out.len() + self.turn.published > BYTES_PER_TURN;
         self.closing || self.turn.yielded || self.connections[self.key].wait.is_some()
     }
 

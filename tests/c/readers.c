@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/epoll.h>
 
 static bool readable(int fd, int timeout_ms) { return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms) == 1; }
 
@@ -116,6 +117,29 @@ static void no_wake_up_is_lost(void) {
     tmq_engine_free(engine);
 }
 
+static void an_edge_follows_every_timeout(void) {
+    tmq_engine *engine = new_engine();
+    tmq_reader *reader = reader_of_a(engine);
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET};
+    tmq_message message;
+    pthread_t pusher;
+    int fd, loop = epoll_create1(0);
+
+    push(engine, "b", "history");
+    CHECK(tmq_reader_fd(reader, &fd) == TMQ_OK && epoll_ctl(loop, EPOLL_CTL_ADD, fd, &event) == 0);
+    pthread_create(&pusher, NULL, count_up, engine);
+    for (int received = 0; received < COUNT;) {
+        CHECK(epoll_wait(loop, &event, 1, 60000) == 1);
+        OK(tmq_reader_subscribe(reader, "b", TMQ_OLDEST));
+        epoll_wait(loop, &event, 1, 0);
+        OK(tmq_reader_unsubscribe(reader, "b"));
+        while (tmq_reader_try_recv(reader, &message) == TMQ_OK) received++;
+    }
+    pthread_join(pusher, NULL);
+    tmq_reader_free(reader);
+    tmq_engine_free(engine);
+}
+
 static void *block(void *reader) {
     tmq_message message;
     tmq_status status;
@@ -144,6 +168,7 @@ int main(void) {
     a_gap_comes_alone_and_a_message_outlives_its_eviction();
     the_descriptor_is_readable_while_messages_remain();
     no_wake_up_is_lost();
+    an_edge_follows_every_timeout();
     closing_wakes_whoever_is_blocked();
     return 0;
 }

@@ -82,6 +82,9 @@ static void callbacks() {
     all.unsubscribe();
     engine.push("a", "2");
     CHECK(seen == "+1(once)" && gaps == 1);
+    int calls = 0;
+    engine.subscribe_into(all, "a", tmq::oldest, [&](tmq::Message) { all.unsubscribe(), calls++; });
+    CHECK(calls == 1);
     const std::string start = "a callback for \"a\" threw: ";
     CHECK(log == start + "messages were lost\n" + start + "bad price\n" + start + "an unknown exception\n");
     tmq_set_log_callback(nullptr, nullptr);

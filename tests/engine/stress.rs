@@ -172,7 +172,7 @@ fn under_eviction_every_message_is_delivered_or_counted_in_a_gap() {
     });
     let stats = engine.stats();
     assert!(stats.evicted > 0 && stats.bytes <= 256 << 10);
-    assert_eq!(stats.messages, engine.channels().iter().map(|channel| channel.messages).sum());
+    assert_eq!(stats.messages, engine.channels().iter().map(|channel| channel.messages).sum::<u64>());
 }
 
 #[test]

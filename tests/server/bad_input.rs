@@ -57,7 +57,7 @@ fn a_refused_command_leaves_the_connection_open() {
 fn a_web_page_cannot_publish() {
     let server = Server::start("");
     let mut subscriber = server.subscriber("a");
-    for method in ["POST", "GET"] {
+    for method in ["POST", "GET", "TRACE"] {
         let mut browser = server.connect();
         browser.send(format!("{method} / HTTP/1.1\r\nHost: localhost\r\n\r\nPUBLISH a forged\r\n"));
         assert_eq!(browser.reply(), "closed");

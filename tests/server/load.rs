@@ -179,3 +179,28 @@ fn embedded(engine: &tmq::Engine) -> tmq::server::Server {
     let options = tmq::server::Options::from_flags(&["--listen=127.0.0.1:0".into(), "--threads=1".into()]).unwrap();
     tmq::server::Server::start(engine, options).unwrap()
 }
+
+#[test]
+fn a_transaction_that_would_overrun_subscribers_is_refused_whole() {
+    let server = Server::start("--threads 1 --max-memory 16mb");
+    let (mut subscriber, mut client) = (server.subscriber("a"), server.connect());
+    for (count, expected) in [(400, "-EXECABORT"), (40, "[1 1 1")] {
+        let publishes: Vec<_> = (0..count).flat_map(|n| publish("a", &numbered(0, n, 100_000))).collect();
+        client.send([b"MULTI\r\n", &publishes[..], b"EXEC\r\n"].concat());
+        let replies: Vec<_> = (0..count + 2).map(|_| client.reply()).collect();
+        assert!(replies.last().unwrap().starts_with(expected));
+        assert_eq!(replies.iter().any(|reply| reply.contains("transaction is too large")), count == 400);
+    }
+    let mut seen = Sequences::default();
+    (0..40).for_each(|_| seen.see(&subscriber.payload()));
+}
+
+#[test]
+fn a_pipeline_of_costly_commands_takes_turns_with_other_clients() {
+    let server = Server::start("--threads 1");
+    let (mut greedy, mut other) = (server.connect(), server.subscriber("signal"));
+    pipeline(&server, std::iter::once(publish("a", &[0; 100]).repeat(10_000)));
+    let polls = "TMQ.POLL a 0\r\n".repeat(4000);
+    greedy.send(format!("PUBLISH signal begun\r\nCLIENT REPLY OFF\r\n{polls}PUBLISH signal ended\r\n"));
+    assert_eq!((other.payload(), other.call(&["PING"])), (b"begun".into(), "[pong ]".into()));
+}

@@ -62,7 +62,7 @@ fn sub_replays_in_order_and_ends_quietly_when_its_reader_does() {
         let seen: Vec<_> = lines(sub.stdout.take().unwrap()).take(3 - skipped).collect();
         assert_eq!(seen[2 - skipped], format!(r#"{{"channel":"a","cursor":"{}","data":"\"3\"\n"}}"#, cursors[2]));
         assert!(seen[1 - skipped].ends_with(r#""data":"2"}"#));
-        eventually("it notices", || client.call(&["PUBLISH", "c", ""]) == "0" && sub.try_wait().unwrap().is_some());
+        eventually("it notices", || sub.try_wait().unwrap().is_some());
         let output = sub.wait_with_output().unwrap();
         assert!(
             output.status.success() && text(&output.stderr).contains("gap") == gap && output.stderr.is_empty() != gap
@@ -104,12 +104,27 @@ fn sub_loses_nothing_across_cut_connections_and_reports_a_restart() {
 #[test]
 fn sub_with_a_pattern_fails_when_it_cannot_go_on() {
     let server = Server::start("");
-    let mut sub = spawn(&server, "sub --pattern --json a*");
+    let mut sub = spawn(&server, "sub --pattern --json a* *b");
     let mut client = server.connect();
-    eventually("it subscribes", || client.call(&["PUBSUB", "NUMPAT"]) == "1");
+    eventually("it subscribes", || client.call(&["PUBSUB", "NUMPAT"]) == "2");
     client.send(publish("ab", b"\xff"));
-    let line = lines(sub.stdout.as_mut().unwrap()).next().unwrap();
+    client.send(publish("a", b"next"));
+    let seen: Vec<_> = lines(sub.stdout.as_mut().unwrap()).take(2).collect();
+    let line = &seen[0];
+    assert!(seen[1].contains("next"));
     assert!(line.starts_with(r#"{"channel":"ab","#) && line.ends_with(r#""data_base64":"/w=="}"#));
     drop(server);
     assert!(!sub.wait().unwrap().success());
+}
+
+#[test]
+fn sub_keeps_a_publishers_order_where_replay_meets_live() {
+    let server = Server::start("--threads 2");
+    let mut client = server.connect();
+    let mut push = |n: usize| client.call(&["PUBLISH", ["a", "b", "c"][n % 3], &n.to_string()]);
+    (0..1000).for_each(|n| _ = push(n));
+    let mut sub = spawn(&server, &format!("sub a b c --since all --server redis://{}/0", server.address));
+    (1000..6000).for_each(|n| _ = push(n));
+    assert!(lines(sub.stdout.take().unwrap()).take(6000).eq((0..6000).map(|n| n.to_string())));
+    assert!(sub.wait().unwrap().success());
 }

@@ -5,7 +5,7 @@
 -export([push/2, now/1, poll/2, subscribe/3, set_global_age/1]).
 -export([poll/3, subscribe/4, unsubscribe/2, psubscribe/2, punsubscribe/2]).
 -export([subscribers/1, stats/0, listen/1, stop_listening/1]).
--export_type([channel/0, pattern/0, timestamp/0, since/0, missed/0, failure/0]).
+-export_type([channel/0, pattern/0, timestamp/0, since/0, subscriber/0, missed/0, failure/0]).
 
 %% A string and a binary with the same text, in UTF-8, are the same channel.
 -type channel() :: term().
@@ -14,6 +14,8 @@
 %% Microseconds since the epoch.
 -type timestamp() :: non_neg_integer().
 -type since() :: integer() | now | last | undefined.
+%% A name stands for the process that has it now.
+-type subscriber() :: pid() | atom() | {atom(), node()}.
 -type missed() :: pos_integer() | unknown.
 -type failure() ::
     {error, not_started | binary() | {message_too_large | name_too_large | pattern_too_large, pos_integer()}}.
@@ -23,8 +25,8 @@
 -define(TERM, 1).
 %% A longer string is converted here, where the VM can preempt it.
 -define(SHORT_STRING, 128).
-%% term_to_binary can hold a scheduler for milliseconds on a term with more parts than this.
--define(SMALL_TERM, 4096).
+%% term_to_binary can hold a scheduler for milliseconds on a term that is larger than this.
+-define(SMALL_TERM, 32768).
 
 %% @doc Stores a message. Local processes that wait on the channel have it when this returns.
 -spec push(channel(), term()) -> {ok, timestamp()} | failure().
@@ -32,7 +34,15 @@ push(Channel, Message) when is_binary(Message) -> push(name(Channel), ?BINARY, M
 push(Channel, Message) ->
     case spend(Message, ?SMALL_TERM) > 0 of
         true -> push(name(Channel), ?TERM, term_to_binary(Message));
-        false -> ok(tinymq_nif:push_term(name(Channel), Message))
+        false -> push_large(name(Channel), Message, application:get_env(tinymq, max_message, 0))
+    end.
+
+%% A term that shares its parts can be small in memory and endless when encoded.
+-spec push_large(tinymq_nif:name(), term(), non_neg_integer()) -> {ok, timestamp()} | failure().
+push_large(Name, Message, Max) ->
+    case Max =:= 0 orelse spend(Message, Max + 1) > 0 of
+        true -> ok(tinymq_nif:push_term(Name, Message));
+        false -> {error, {message_too_large, Max}}
     end.
 
 -spec push(tinymq_nif:name(), 0 | 1, binary()) -> {ok, timestamp()} | failure().
@@ -42,12 +52,12 @@ push(Name, Mark, Payload) ->
         Result -> ok(Result)
     end.
 
-%% What is left of a budget after a term's parts. It stops looking once that is nothing.
+%% What is left of a budget after the least that a term's encoding takes. It stops looking once that is nothing.
 -spec spend(term(), integer()) -> integer().
 spend(_, Left) when Left =< 0 -> Left;
 spend([Head | Tail], Left) -> spend(Tail, spend(Head, Left));
 spend(Tuple, Left) when is_tuple(Tuple) -> spend(Tuple, tuple_size(Tuple), Left - 1);
-spend(Bits, Left) when is_bitstring(Bits) -> Left - 1 - byte_size(Bits) div 32;
+spend(Bits, Left) when is_bitstring(Bits) -> Left - 1 - byte_size(Bits);
 spend(Map, Left) when map_size(Map) < Left -> maps:fold(fun(Key, Value, So) -> spend(Value, spend(Key, So)) end, Left - 1, Map);
 spend(Map, _) when is_map(Map) -> 0;
 spend(Fun, Left) when is_function(Fun) -> spend(element(2, erlang:fun_info(Fun, env)), Left - 1);
@@ -89,7 +99,7 @@ look(Name, Since, Limit, TellGaps) ->
 
 %% @doc Sends `Pid' one `{From, Timestamp, Messages}': now if there are messages after `Since', and
 %% otherwise at the next push. If the environment has `{persistent, true}', it stays subscribed.
--spec subscribe(channel(), since(), pid()) -> {ok, timestamp()} | failure().
+-spec subscribe(channel(), since(), subscriber()) -> {ok, timestamp()} | failure().
 subscribe(Channel, Since, Pid) ->
     case persistent_by_default() of
         true -> follow(Channel, Since, Pid);
@@ -98,7 +108,7 @@ subscribe(Channel, Since, Pid) ->
 
 %% @doc Like {@link subscribe/3}, but a loss is told as `{tinymq_gap, Channel, Timestamp, Missed}'.
 %% A persistent subscriber gets `{Channel, Timestamp, Messages}' until it unsubscribes or exits.
--spec subscribe(channel(), since(), pid(), #{persistent => boolean()}) -> {ok, timestamp()} | failure().
+-spec subscribe(channel(), since(), subscriber(), #{persistent => boolean()}) -> {ok, timestamp()} | failure().
 subscribe(Channel, Since, Pid, Options) ->
     case option(persistent, Options, persistent_by_default(), fun is_boolean/1) of
         true -> follow(Channel, Since, Pid);
@@ -108,28 +118,28 @@ subscribe(Channel, Since, Pid, Options) ->
 -spec persistent_by_default() -> boolean().
 persistent_by_default() -> application:get_env(tinymq, persistent, false) =:= true.
 
--spec follow(channel(), since(), pid()) -> {ok, timestamp()} | failure().
+-spec follow(channel(), since(), subscriber()) -> {ok, timestamp()} | failure().
 follow(Channel, Since, Pid) ->
     ok(tinymq_nif:follow(name(Channel), since(Since), pid(Pid), term_to_binary(Channel))).
 
--spec wait(channel(), since(), pid(), binary() | none) -> {ok, timestamp()} | failure().
+-spec wait(channel(), since(), subscriber(), binary() | none) -> {ok, timestamp()} | failure().
 wait(Channel, Since, Pid, Label) ->
     Name = name(Channel),
     case tinymq_nif:wait(Name, since(Since), pid(Pid), Label) of
-        heavy -> ok(tinymq_nif:wait_dirty(Name, since(Since), Pid, Label));
+        heavy -> ok(tinymq_nif:wait_dirty(Name, since(Since), pid(Pid), Label));
         Result -> ok(Result)
     end.
 
 %% @doc Ends both kinds of subscription. A local process is sent nothing more once this returns.
--spec unsubscribe(channel(), pid()) -> ok | failure().
+-spec unsubscribe(channel(), subscriber()) -> ok | failure().
 unsubscribe(Channel, Pid) -> tinymq_nif:leave(name(Channel), false, pid(Pid)).
 
 %% @doc Subscribes persistently, from now, to every channel that matches. Deliveries name their
 %% channel by a string if the pattern is one, and otherwise by a binary.
--spec psubscribe(pattern(), pid()) -> ok | failure().
+-spec psubscribe(pattern(), subscriber()) -> ok | failure().
 psubscribe(Pattern, Pid) -> tinymq_nif:follow_pattern(text(Pattern), is_list(Pattern), pid(Pid)).
 
--spec punsubscribe(pattern(), pid()) -> ok | failure().
+-spec punsubscribe(pattern(), subscriber()) -> ok | failure().
 punsubscribe(Pattern, Pid) -> tinymq_nif:leave(text(Pattern), true, pid(Pid)).
 
 %% @doc How many subscriptions a push would reach, patterns and socket clients included.
@@ -193,6 +203,8 @@ since(Other) -> Other.
 
 -spec pid(term()) -> pid().
 pid(Pid) when is_pid(Pid) -> Pid;
+pid(Name) when is_atom(Name), Name =/= undefined -> pid(whereis(Name));
+pid({Name, Node}) when is_atom(Name), is_atom(Node) -> pid(erpc:call(Node, erlang, whereis, [Name]));
 pid(_) -> error(badarg).
 
 %% The one option that a call has. Any other is refused, because it is probably a misspelling.

@@ -10,8 +10,9 @@
 
 %% Milliseconds between looks at a full mailbox, at most.
 -define(LONGEST_PAUSE, 100).
-%% After this many looks its messages are counted one by one, and again at every power of two.
--define(FIRST_COUNT, 8).
+%% Its messages are counted one by one at this look, and then once in so many.
+-define(FIRST_COUNT, 4).
+-define(LOOKS_PER_COUNT, 64).
 
 -spec start_link(tinymq_nif:lane()) -> gen_server:start_ret().
 start_link(Lane) -> gen_server:start_link(?MODULE, Lane, []).
@@ -62,14 +63,13 @@ do({log, Level, Line}, State) ->
 %% that leaves many of those unread would starve, so they are counted too, though rarely.
 -spec await_room(pid(), pos_integer(), non_neg_integer(), non_neg_integer(), reference()) -> term().
 await_room(Pid, Sent, Foreign, Looks, Helper) ->
-    case inspect(Pid, message_queue_len) of
+    Item = if Looks rem ?LOOKS_PER_COUNT =:= ?FIRST_COUNT -> messages; true -> message_queue_len end,
+    case count(inspect(Pid, Item), Foreign) of
         gone ->
             ok;
-        Length when is_integer(Length), Length < Sent + Foreign ->
-            tinymq_nif:resume(Pid, min(Foreign, Length));
-        _ ->
-            Counting = Looks >= ?FIRST_COUNT andalso Looks band (Looks - 1) =:= 0,
-            Others = if Counting -> count_foreign(inspect(Pid, messages), Foreign); true -> Foreign end,
+        {Ours, Others} when Ours < Sent ->
+            tinymq_nif:resume(Pid, Others);
+        {_, Others} ->
             receive
                 {'DOWN', Helper, process, _, _} -> ok
             after min(Looks, ?LONGEST_PAUSE) -> await_room(Pid, Sent, Others, Looks + 1, Helper)
@@ -87,9 +87,14 @@ inspect(Pid, Item) ->
         error:_ -> unknown
     end.
 
--spec count_foreign(term(), non_neg_integer()) -> non_neg_integer().
-count_foreign(Messages, _) when is_list(Messages) -> length([other || Message <- Messages, not is_delivery(Message)]);
-count_foreign(_, Before) -> Before.
+%% How many messages are ours and how many are not, as far as is known.
+-spec count(non_neg_integer() | [term()] | gone | unknown, non_neg_integer()) -> {integer() | unknown, non_neg_integer()} | gone.
+count(gone, _) -> gone;
+count(unknown, Foreign) -> {unknown, Foreign};
+count(Length, Foreign) when is_integer(Length) -> {Length - Foreign, min(Foreign, Length)};
+count(Messages, _) ->
+    Ours = length(lists:filter(fun is_delivery/1, Messages)),
+    {Ours, length(Messages) - Ours}.
 
 -spec is_delivery(term()) -> boolean().
 is_delivery({_Channel, Timestamp, [_ | _]}) -> is_integer(Timestamp);

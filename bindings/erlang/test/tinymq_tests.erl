@@ -103,7 +103,8 @@ any_term_names_a_channel() ->
 
 a_subscription_fires_once() ->
     {ok, _} = tinymq:subscribe("a", now, self()),
-    {ok, _} = tinymq:subscribe(<<"a">>, now, self()),
+    register(by_name, self()),
+    {ok, _} = tinymq:subscribe(<<"a">>, now, by_name),
     ?assertEqual({1, []}, {tinymq:subscribers("a"), mailbox()}),
     First = push("a", 1),
     [{From, First, [1]}] = mailbox(),
@@ -209,7 +210,10 @@ a_stalled_subscriber_falls_behind_in_the_log() ->
 unrelated_mail_does_not_starve_a_subscriber() ->
     [self() ! unread || _ <- lists:seq(1, 1000)],
     {ok, _} = tinymq:subscribe("a", now, self(), ?PERSISTENT),
-    [?assertEqual([{"a", N}], push("a", N) > 0 andalso collect(1)) || N <- lists:seq(1, 1000)].
+    [?assertEqual([{"a", N}], push("a", N) > 0 andalso collect(1)) || N <- lists:seq(1, 1000)],
+    {ok, _} = timer:send_interval(1, tick),
+    Large = binary:copy(<<"x">>, 5000000),
+    [?assert([{"a", Large}] =:= (push("a", Large) > 0 andalso collect(1))) || _ <- [1, 2, 3]].
 
 dead_subscribers_leave() ->
     Pid = spawn(timer, sleep, [infinity]),
@@ -233,6 +237,8 @@ bad_arguments() ->
         ]
     ],
     ?assertEqual({error, {message_too_large, 100}}, tinymq:push(a, lists:seq(1, 1000))),
+    Endless = lists:foldl(fun(_, Half) -> {Half, Half} end, <<0:8000>>, lists:seq(1, 60)),
+    ?assertEqual({error, {message_too_large, 100}}, tinymq:push(a, Endless)),
     ?assertEqual({error, {name_too_large, 4096}}, tinymq:push(lists:duplicate(5000, $a), 1)),
     ?assertEqual({error, {pattern_too_large, 1024}}, tinymq:psubscribe(lists:duplicate(2000, $*), self())),
     ?assertMatch({error, <<"unexpected argument '--lisen", _/binary>>}, tinymq:listen(#{lisen => 0})).

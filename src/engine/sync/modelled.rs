@@ -2,6 +2,10 @@
 //!
 //! Loom treats a `SeqCst` access as merely acquire-release, but honours a `SeqCst` fence. So each
 //! such access gets fences here. Weaker accesses stay as weak as they are written.
+//!
+//! Loom also overlooks the race between a load and another thread's load-then-swap, because it
+//! compares each access with the latest one only. So a `SeqCst` load is a swap that changes nothing.
+//! The models thus check every order of steps, but not whether `SeqCst` could be weaker.
 
 pub(crate) use loom::sync::atomic::fence;
 use std::sync::atomic::Ordering::{self, SeqCst};
@@ -31,7 +35,11 @@ macro_rules! atomic {
             }
 
             pub(crate) fn load(&self, order: Ordering) -> $value {
-                fenced(order, || self.0.load(order))
+                if order != SeqCst {
+                    return self.0.load(order);
+                }
+                let any = Default::default();
+                self.compare_exchange(any, any, order, order).unwrap_or_else(|value| value)
             }
 
             pub(crate) fn store(&self, value: $value, order: Ordering) {

@@ -99,6 +99,7 @@ impl Session {
                     self.execute(client, &words);
                     used += len;
                 }
+                Ok(Request::Inline(_, words)) if is_http(&words) => client.closing = true,
                 Ok(Request::Inline(len, words)) => {
                     self.execute(client, &words.iter().map(Vec::as_slice).collect::<Vec<_>>());
                     used += len;
@@ -121,11 +122,6 @@ impl Session {
     }
 
     fn execute(&mut self, client: &mut Client<'_>, words: &[&[u8]]) {
-        if is_http(words) {
-            // Or a web page could publish, by posting commands to this port.
-            client.closing = true;
-            return;
-        }
         if !words.is_empty() {
             if is_subscribed(client) {
                 client.catch_up();
@@ -148,9 +144,8 @@ fn is(word: &[u8], expected: &str) -> bool {
     word.eq_ignore_ascii_case(expected.as_bytes())
 }
 
-fn is_http(words: &[&[u8]]) -> bool {
-    let is_method =
-        |word| ["get", "head", "put", "patch", "delete", "options", "pri"].iter().any(|known| is(word, known));
-    matches!(*words, [method, _, version] if version.starts_with(b"HTTP/") && is_method(method))
+/// Such a request is closed unanswered, or a web page could publish by posting commands to this port.
+fn is_http(words: &[Vec<u8>]) -> bool {
+    matches!(words, [_, _, version] if version.starts_with(b"HTTP/"))
         || words.first().is_some_and(|first| is(first, "post") || is(first, "host:"))
 }

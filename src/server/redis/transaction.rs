@@ -29,17 +29,20 @@ impl Session {
     }
 
     pub(super) fn queue(&mut self, client: &mut Client<'_>, words: Arguments<'_>) -> Outcome {
-        let limit = client.server.options.max_lag.max(client.engine().config().max_message.saturating_mul(2));
+        // `EXEC` feels no back-pressure, so it must not be more than subscribers can be behind.
+        let limit = (client.server.options.max_lag / 2).min(client.engine().config().max_memory / 4);
         if let Some(transaction) = self.transaction.as_mut().filter(|transaction| !transaction.failed) {
             for word in words {
                 transaction.bytes.extend_from_slice(word);
                 transaction.ends.push(transaction.bytes.len());
             }
             transaction.commands.push(words.len());
-            if transaction.bytes.len() + 8 * (transaction.ends.len() + transaction.commands.len()) > limit {
-                return Err(
-                    self.reject(words[0], err(format_args!("transaction is too large: max-lag allows {limit} bytes")))
-                );
+            let size = transaction.bytes.len() + 8 * (transaction.ends.len() + transaction.commands.len());
+            if transaction.commands.len() > 1 && size > limit {
+                return Err(self.reject(
+                    words[0],
+                    err(format_args!("transaction is too large: max-lag and max-memory allow {limit} bytes")),
+                ));
             }
         }
         encode::simple(client.out, "QUEUED");

@@ -142,7 +142,9 @@ impl Hub {
         self.engine.config().check_message(payload.len()).map_err(failure)?;
         let each = WORK_PER_ITEM + if mark == terms::TERM && payload.len() > 256 { 8 * payload.len() } else { 0 };
         let allows = |receivers: usize| scheduler.allows(payload.len() + receivers * each);
-        if !allows(Subscriber::count()) && !allows(self.engine.subscribers(name) + self.engine.patterns()) {
+        // Any pattern may have to be tried, if the channel is new.
+        let patterns = self.engine.patterns();
+        if !allows(Subscriber::count() + patterns) && !allows(self.engine.subscribers(name) + patterns) {
             return Err(heavy());
         }
         let pushed = once::sending_what_fires(self, env, scheduler, || self.engine.push_marked(name, mark, payload));

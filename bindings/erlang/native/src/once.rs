@@ -55,9 +55,9 @@ impl Delivery {
 
     /// Runs `send`, unless the wait was cancelled, and ends the wait if it succeeds. An unsubscribe
     /// and a new subscribe take the same lock, so they come wholly before or after.
-    pub(crate) fn complete(&self, send: impl FnOnce() -> bool) -> bool {
+    pub(crate) fn complete(&self, scheduler: Scheduler, send: impl FnOnce() -> bool) -> bool {
         let Some(wait) = self.wait else { return send() };
-        let mut waits = self.subscriber.waits.lock();
+        let Some(mut waits) = self.subscriber.lock_waits(scheduler) else { return false };
         let Some(waits) = waits.as_mut().filter(|waits| waits.get(&self.name).is_some_and(|known| known.0 == wait))
         else {
             return true;
@@ -96,7 +96,7 @@ fn send_all(hub: &Hub, env: Env<'_>, scheduler: Scheduler, deliveries: Vec<Deliv
             shared = scheduler.allows(work / 2).then(|| (Arc::clone(&delivery.polled), message()));
         }
         let sent = match (&delivery.subscriber.key, &shared) {
-            (Key::Local(pid), Some((_, message))) => delivery.complete(|| {
+            (Key::Local(pid), Some((_, message))) => delivery.complete(scheduler, || {
                 // Sending also fails if this process has been killed meanwhile.
                 let mut all = delivery.gap(env).into_iter().chain(delivery.has_messages().then_some(*message));
                 all.all(|message| env.send(pid, message).is_ok())
@@ -120,8 +120,10 @@ impl Hub {
         label: Option<Box<[u8]>>,
     ) -> NifResult<u64> {
         static WAITS: AtomicU64 = AtomicU64::new(0);
+        let subscriber = self.subscriber(env, pid);
+        drop(subscriber.lock_waits(scheduler).ok_or_else(terms::heavy)?);
         let (polled, _) = self.look(scheduler, name, since, usize::MAX, label.is_some())?;
-        let (cursor, must_wait, subscriber) = (polled.cursor, polled.is_empty(), self.subscriber(env, pid));
+        let (cursor, must_wait) = (polled.cursor, polled.is_empty());
         if !must_wait || (polled.gap.is_some() && label.is_some()) {
             let (subscriber, label) = (Arc::clone(&subscriber), label.clone());
             let delivery =

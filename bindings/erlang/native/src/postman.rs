@@ -1,7 +1,7 @@
 //! The thread that sends whatever no NIF call does. No scheduler waits for it, and it cannot be killed.
 
 use crate::chores::{Chore, Lane};
-use crate::hub::Hub;
+use crate::hub::{Hub, Scheduler};
 use crate::once::Delivery;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::Decoded;
@@ -75,7 +75,7 @@ impl Postman {
             }));
         }
         delivery.note_as_last(&hub);
-        delivery.complete(|| {
+        delivery.complete(Scheduler::Dirty, || {
             parcels.into_iter().for_each(|parcel| self.dispatch(key, parcel));
             true
         });

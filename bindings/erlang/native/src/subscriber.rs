@@ -1,15 +1,16 @@
 //! A process that subscribes. It is monitored once, from its first subscription until it exits.
 
 use crate::chores::{Chore, Lane};
-use crate::hub::Hub;
+use crate::hub::{Hub, Scheduler};
 use crate::last::OwnedName;
 use crate::postman::Job;
 use crate::stream::Stream;
 use crate::terms;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustler::{Encoder, Env, LocalPid, Monitor, Resource, ResourceArc, Term};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::time::Duration;
 use tmq::{Subscription, Topic};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -38,11 +39,13 @@ impl Encoder for Key {
     }
 }
 
+type Waits = foldhash::HashMap<OwnedName, (u64, Subscription)>;
+
 pub(crate) struct Subscriber {
     pub(crate) key: Key,
     pub(crate) jobs: mpsc::Sender<Job>,
     /// Its one-shot subscriptions, each with a number. `None` once the process has gone.
-    pub(crate) waits: Mutex<Option<foldhash::HashMap<OwnedName, (u64, Subscription)>>>,
+    pub(crate) waits: Mutex<Option<Waits>>,
     /// Its persistent ones.
     pub(crate) stream: Mutex<Option<Stream>>,
     /// The postman has a job to serve its stream.
@@ -66,6 +69,14 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 impl Subscriber {
     pub(crate) fn count() -> usize {
         COUNT.load(Relaxed)
+    }
+
+    /// Fails on a normal scheduler if another thread is busy copying a large message to it.
+    pub(crate) fn lock_waits(&self, scheduler: Scheduler) -> Option<MutexGuard<'_, Option<Waits>>> {
+        match scheduler {
+            Scheduler::Normal => self.waits.try_lock_for(Duration::from_micros(500)),
+            Scheduler::Dirty => Some(self.waits.lock()),
+        }
     }
 
     /// Leaves the cleaning up, which may be long, to the postman.
