@@ -51,8 +51,9 @@ fn in_parallel(threads: u64, iterations: u64, work: impl Fn(usize) + Sync) -> Du
         started.elapsed()
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(run)).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).max().unwrap()
+        let others: Vec<_> = (1..threads).map(|_| scope.spawn(run)).collect();
+        let own = run();
+        others.into_iter().map(|thread| thread.join().unwrap()).fold(own, Duration::max)
     })
 }
 

@@ -59,6 +59,16 @@ impl Channel {
         Name { namespace: self.namespace, bytes: &self.name }
     }
 
+    #[inline]
+    pub(crate) fn is_named(&self, name: Name<'_>) -> bool {
+        let (own, other) = (&*self.name, name.bytes);
+        // Two words cover most names, and calling `memcmp` is a twentieth of a push.
+        let same_ends = || own.first_chunk::<8>() == other.first_chunk() && own.last_chunk::<8>() == other.last_chunk();
+        self.namespace == name.namespace
+            && own.len() == other.len()
+            && if matches!(own.len(), 8..=16) { same_ends() } else { own == other }
+    }
+
     pub(crate) fn origin(&self) -> Timestamp {
         self.origin.load(SeqCst)
     }

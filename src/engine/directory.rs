@@ -51,7 +51,7 @@ impl Hash for Lookup<'_> {
 impl Equivalent<Key> for Lookup<'_> {
     #[inline]
     fn equivalent(&self, key: &Key) -> bool {
-        self.0 == key.0.name()
+        key.0.is_named(self.0)
     }
 }
 

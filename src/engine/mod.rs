@@ -18,6 +18,7 @@ mod name;
 mod park;
 mod patterns;
 mod push;
+mod pushers;
 mod reader;
 mod replay;
 mod retention;

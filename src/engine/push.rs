@@ -5,7 +5,6 @@ use super::channel::Channel;
 use super::history::History;
 use super::log::{Append, Growth, Lease, Refused};
 use super::shared::Shared;
-use super::sync::Relaxed;
 use super::{Error, Name, Namespace, Result, Timestamp};
 use std::sync::Arc;
 
@@ -49,21 +48,38 @@ impl Shared {
         for payload in payloads {
             self.config.check_message(payload.as_ref().len())?;
         }
-        let mut receipt = Receipt { timestamp: 0, receivers: 0 };
+        let (pusher, mut receipt) = (self.counters.pushed.enter(), Receipt { timestamp: 0, receivers: 0 });
         while let Some((first, rest)) = payloads.split_first() {
+            let first = first.as_ref();
             let stored = match target {
-                Target::Held(channel) => self.store::<COUNT>(channel, mark, first.as_ref(), rest, &mut receipt),
-                Target::Named(name) => match self.directory.find(name, &self.directory.guard()) {
-                    Some(channel) => self.store::<COUNT>(channel, mark, first.as_ref(), rest, &mut receipt),
-                    None => Err(Refused::Closed),
-                },
+                Target::Held(channel) => self.store::<COUNT>(channel, mark, first, rest, &mut receipt),
+                Target::Named(name) => {
+                    let favourite = pusher.take_favourite();
+                    let stored = match &favourite {
+                        Some(channel) if channel.is_named(name) => {
+                            self.store::<COUNT>(channel, mark, first, rest, &mut receipt)
+                        }
+                        _ => match self.directory.find(name, &self.directory.guard()) {
+                            Some(channel) => self.store::<COUNT>(channel, mark, first, rest, &mut receipt),
+                            None => Err(Refused::Closed),
+                        },
+                    };
+                    // It may be the one that has closed.
+                    pusher.set_favourite(favourite.filter(|_| stored.is_ok()));
+                    stored
+                }
             };
             match (stored, target) {
                 (Ok((appended, unfinished)), _) => {
                     payloads = &payloads[appended.appended()..];
+                    pusher.count(appended.appended() as u64);
                     // Only now, because no guard is held across user code or eviction.
                     if let Some(channel) = unfinished {
+                        let began_segment = appended.began_segment();
                         self.finish(&channel, appended);
+                        if began_segment {
+                            pusher.set_favourite(Some(channel));
+                        }
                     }
                 }
                 (Err(Refused::Closed), Target::Named(name)) => self.create(name)?,
@@ -84,7 +100,6 @@ impl Shared {
         rest: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
     ) -> std::result::Result<(Lease, Option<Arc<Channel>>), Refused> {
-        let pushed = self.counters.pushed.enter();
         // Read after the channel was found, so it is later than any cursor given out in its absence.
         let stamp = self.timeline.stamp();
         let growth = || Growth {
@@ -95,7 +110,6 @@ impl Shared {
         let appended = channel.log.append(&how, first, rest)?;
         receipt.timestamp = appended.timestamp_before(appended.last_appended() + 1);
         self.timeline.record(stamp, receipt.timestamp);
-        pushed.fetch_add(appended.appended() as u64, Relaxed);
         let rematched = self.patterns.refresh(channel);
         channel.ring_readers();
         if COUNT {

@@ -1,9 +1,8 @@
 //! What the engine counts.
 
+use super::pushers::Pushers;
 use super::shared::Shared;
-use super::sync::{AtomicU64, MODEL_CHECKING, Relaxed, SeqCst, per_thread};
-use crossbeam_utils::CachePadded;
-use std::cell::Cell;
+use super::sync::{AtomicU64, Relaxed};
 
 /// An engine's figures. Each is exact once the engine is quiet; they are not read at one instant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -31,58 +30,11 @@ pub struct Stats {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) pushed: Pushed,
+    pub(crate) pushed: Pushers,
     pub(crate) expired: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) gaps: AtomicU64,
     pub(crate) callback_panics: AtomicU64,
-}
-
-const STRIPES: usize = if MODEL_CHECKING { 1 } else { 16 };
-
-/// Counts pushes, without threads sharing a cache line.
-#[derive(Default)]
-pub(crate) struct Pushed {
-    stripes: [CachePadded<std::sync::atomic::AtomicU64>; STRIPES],
-    /// The number of the only thread that has pushed, 0 if none has, or `SEVERAL`.
-    pusher: std::sync::atomic::AtomicUsize,
-}
-
-const SEVERAL: usize = usize::MAX;
-
-per_thread! {
-    static THREAD_NUMBER: Cell<usize> = Cell::new(0);
-}
-
-impl Pushed {
-    /// Call it before appending. Returns this thread's counter.
-    #[inline]
-    pub(crate) fn enter(&self) -> &std::sync::atomic::AtomicU64 {
-        let (thread, pusher) = (THREAD_NUMBER.with(Cell::get), self.pusher.load(SeqCst));
-        let is_known = thread != 0 && (pusher == thread || pusher == SEVERAL);
-        &self.stripes[if is_known { thread } else { self.add_pusher() } % STRIPES]
-    }
-
-    #[cold]
-    fn add_pusher(&self) -> usize {
-        static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
-        let thread = THREAD_NUMBER.with(|number| {
-            number.update(|number| if number == 0 { THREADS.fetch_add(1, Relaxed) } else { number });
-            number.get()
-        });
-        if self.pusher.compare_exchange(0, thread, SeqCst, SeqCst).is_err() {
-            self.pusher.store(SEVERAL, SeqCst);
-        }
-        thread
-    }
-
-    pub(crate) fn by_several_threads(&self) -> bool {
-        self.pusher.load(SeqCst) == SEVERAL
-    }
-
-    fn sum(&self) -> u64 {
-        self.stripes.iter().map(|stripe| stripe.load(Relaxed)).sum()
-    }
 }
 
 impl Shared {

@@ -159,3 +159,18 @@ fn cursors_that_ran_ahead_of_the_clock_are_old_to_the_next_engine() {
     let polled = next.poll("a", cursor, 10).unwrap();
     assert!(polled.gap.is_some() && texts(&polled) == ["1"]);
 }
+
+#[test]
+fn names_that_differ_in_one_byte_are_different_channels() {
+    let engine = engine();
+    for len in 1..40 {
+        for at in 0..len {
+            let (mut name, plain) = (vec![b'a'; len], vec![b'a'; len]);
+            name[at] = b'b';
+            // Large, so that each push begins a segment and its channel is the one that the thread remembers.
+            engine.push(&plain, [0; 70_000]).unwrap();
+            engine.push(&name, "").unwrap();
+            assert_eq!(engine.poll(&name, OLDEST, 10).unwrap().len(), 1);
+        }
+    }
+}

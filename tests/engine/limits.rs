@@ -71,3 +71,12 @@ fn channels_are_listed_and_messages_counted() {
     let stats = engine.stats();
     assert_eq!((stats.messages, stats.expired, stats.bytes), (0, 3, 0));
 }
+
+#[test]
+fn pushes_from_many_threads_are_all_counted() {
+    let engine = engine();
+    std::thread::scope(|scope| {
+        (0..100).for_each(|_| _ = scope.spawn(|| (0..2000).for_each(|_| _ = engine.push("a", ""))))
+    });
+    assert_eq!(engine.stats().pushed, 200_000);
+}
