@@ -26,6 +26,14 @@ else
     echo "NOT TESTED: OTP 29, which scripts/install-tools fetches if there is micromamba" >&2
 fi
 
+# Runs a command in a folder, with its output in that folder's log, which is shown if it fails.
+quietly_in() {
+    if ! env -C "$1" timeout 600 "${@:2}" >"$1/log" 2>&1 </dev/null; then
+        cat "$1/log"
+        return 1
+    fi
+}
+
 # Prints the Erlang or Elixir example from the docs.
 example() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`\$/q;/^\`\`\`/!p}" "$checkout/docs/erlang.md"; }
 
@@ -43,7 +51,7 @@ cat >with_rebar3/rebar.config <<END
 {relx, [{release, {user, "1"}, [user_app]}, {mode, minimal}, {check_for_undefined_functions, false}]}.
 END
 echo '{application, user_app, [{vsn, "1"}, {description, ""}, {applications, [kernel, stdlib, tinymq]}]}.' >with_rebar3/src/user_app.app.src
-(cd with_rebar3 && timeout 600 rebar3 release >log 2>&1 </dev/null || { cat log && false; })
+quietly_in with_rebar3 rebar3 release
 mv with_rebar3/_build/default/rel/user release
 rm -rf with_rebar3
 read -r system_lib erts_bin < <(erl -noshell -eval 'io:format("~s ~s~n", [code:lib_dir(), os:getenv("BINDIR")]), halt().')
@@ -60,5 +68,6 @@ end
 END
 example elixir >with_mix/example.exs
 export MIX_HOME=$scratch/mix LANG=C.UTF-8
-(cd with_mix && { mix deps.get && mix run example.exs; } >log 2>&1 </dev/null || { cat log && false; })
+quietly_in with_mix mix deps.get
+quietly_in with_mix mix run example.exs
 [[ $(tail -n 1 with_mix/log) == 'room.1: %{text: "hello"}' ]]
