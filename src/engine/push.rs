@@ -100,6 +100,12 @@ impl Shared {
         rest: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
     ) -> std::result::Result<(Lease, Option<Arc<Channel>>), Refused> {
+        let mut rematched = false;
+        if COUNT {
+            // Before the append, or a subscriber could get the message and leave without being counted.
+            rematched = self.patterns.refresh(channel);
+            receipt.receivers = channel.receivers();
+        }
         // Read after the channel was found, so it is later than any cursor given out in its absence.
         let stamp = self.timeline.stamp();
         let growth = || Growth {
@@ -110,11 +116,8 @@ impl Shared {
         let appended = channel.log.append(&how, first, rest)?;
         receipt.timestamp = appended.timestamp_before(appended.last_appended() + 1);
         self.timeline.record(stamp, receipt.timestamp);
-        let rematched = self.patterns.refresh(channel);
+        rematched |= self.patterns.refresh(channel);
         channel.ring_readers();
-        if COUNT {
-            receipt.receivers = channel.receivers();
-        }
         let unfinished = appended.began_segment() || rematched || channel.has_callbacks();
         Ok((appended, unfinished.then(|| Arc::clone(channel))))
     }

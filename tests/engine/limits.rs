@@ -80,3 +80,20 @@ fn pushes_from_many_threads_are_all_counted() {
     });
     assert_eq!(engine.stats().pushed, 200_000);
 }
+
+#[test]
+fn a_subscriber_that_leaves_as_soon_as_it_has_the_message_is_counted() {
+    struct Leave(std::sync::Mutex<Option<tmq::Reader>>);
+    impl std::task::Wake for Leave {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.lock().unwrap().take();
+        }
+    }
+    let engine = engine();
+    let mut reader = engine.reader();
+    reader.subscribe("a", NOW).unwrap();
+    let leave = std::sync::Arc::new(Leave(None.into()));
+    assert!(reader.sleep(&leave.clone().into()));
+    *leave.0.lock().unwrap() = Some(reader);
+    assert_eq!((engine.push_batch("a", &["x"]).unwrap().receivers, engine.subscribers("a")), (1, 0));
+}
