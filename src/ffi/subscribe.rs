@@ -148,8 +148,22 @@ pub unsafe extern "C" fn tmq_subscribe_with(
     })
 }
 
-fn only(on_message: tmq_callback, user: *mut c_void) -> Callbacks {
-    Callbacks { on_message, on_gap: None, destroy: None, user, warned: false }
+/// The short forms: a C string, and one callback.
+unsafe fn subscribe_plainly(
+    engine: *const tmq_engine,
+    (kind, name): (u32, *const c_char),
+    since: u64,
+    once: bool,
+    on_message: tmq_callback,
+    user: *mut c_void,
+    subscription: *mut *mut tmq_subscription,
+) -> tmq_status {
+    // SAFETY: the C rules.
+    boundary(|| unsafe {
+        let name = string(name, if kind == TMQ_PATTERN { "the pattern" } else { "the channel" });
+        let callbacks = Callbacks { on_message, on_gap: None, destroy: None, user, warned: false };
+        subscribe(engine, name.and_then(|name| topic(kind, name)), since, once, callbacks, Out::new(subscription))
+    })
 }
 
 /// Calls `callback` with every message of `channel` after the cursor `since`. What is already there
@@ -166,16 +180,7 @@ pub unsafe extern "C" fn tmq_subscribe(
     subscription: *mut *mut tmq_subscription,
 ) -> tmq_status {
     // SAFETY: the C rules.
-    boundary(|| unsafe {
-        subscribe(
-            engine,
-            string(channel, "the channel").map(Topic::from),
-            since,
-            false,
-            only(callback, user),
-            Out::new(subscription),
-        )
-    })
+    unsafe { subscribe_plainly(engine, (TMQ_CHANNEL, channel), since, false, callback, user, subscription) }
 }
 
 /// Like `tmq_subscribe`, for every channel that matches a glob.
@@ -189,16 +194,7 @@ pub unsafe extern "C" fn tmq_psubscribe(
     subscription: *mut *mut tmq_subscription,
 ) -> tmq_status {
     // SAFETY: the C rules.
-    boundary(|| unsafe {
-        subscribe(
-            engine,
-            string(pattern, "the pattern").map(Topic::Pattern),
-            since,
-            false,
-            only(callback, user),
-            Out::new(subscription),
-        )
-    })
+    unsafe { subscribe_plainly(engine, (TMQ_PATTERN, pattern), since, false, callback, user, subscription) }
 }
 
 /// Like `tmq_subscribe`, for the next message only. See `once` in `tmq_subscribe_options`.
@@ -212,16 +208,7 @@ pub unsafe extern "C" fn tmq_subscribe_once(
     subscription: *mut *mut tmq_subscription,
 ) -> tmq_status {
     // SAFETY: the C rules.
-    boundary(|| unsafe {
-        subscribe(
-            engine,
-            string(channel, "the channel").map(Topic::from),
-            since,
-            true,
-            only(callback, user),
-            Out::new(subscription),
-        )
-    })
+    unsafe { subscribe_plainly(engine, (TMQ_CHANNEL, channel), since, true, callback, user, subscription) }
 }
 
 /// Ends a subscription and frees it. When this returns no callback of it is running or will start,

@@ -10,8 +10,6 @@ mod outbox;
 
 use super::protocol::Encoding;
 use crate::{Engine, Event, NOW, Reader, Result, Token, Topic};
-pub(super) use feed::Order;
-
 use feed::Feed;
 use foldhash::{HashMap, HashSet};
 use outbox::{Outbox, Pending, Reason, Scratch};
@@ -19,6 +17,8 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::rc::Rc;
+
+pub(super) use feed::Order;
 
 /// Events taken from the engine at a time.
 const BATCH: usize = 1024;
@@ -149,7 +149,7 @@ impl Fanout {
         let is_new = !self.clients[client].subscriptions.contains_key(&token);
         if is_new {
             self.join(client, token, encoding);
-            self.reader.set_weight(token, self.members(token));
+            self.recount(token);
         }
         if self.clients[client].cut_short {
             self.leave_all(client);

@@ -22,7 +22,7 @@ use tmq::{Config, Topic};
 
 mod atoms {
     rustler::atoms! {
-        ok, heavy, none, now, last, undefined, unknown, chores, send, watch, check, log, tinymq_gap,
+        ok, none, now, last, undefined, unknown, chores, send, watch, check, log, tinymq_gap,
         not_started, message_too_large, name_too_large, pattern_too_large, warning, error, info,
     }
 }
