@@ -12,7 +12,7 @@ SYSTEM_LIBS := -lpthread -ldl -lm
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 RELEASE := $(TARGET)/release
 DIST := $(TARGET)/dist
-SOURCES := Cargo.toml Cargo.lock $(shell find src -name '*.rs')
+SOURCES := Cargo.toml Cargo.lock $(shell find src -type f)
 
 .PHONY: all install uninstall erlang nif bench-erlang header test tools lint loom sanitize
 .DELETE_ON_ERROR:
@@ -95,9 +95,10 @@ lint: tools
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
-	shellcheck -x .ci/run scripts/* tests/*.sh tests/support/*.sh
+	shellcheck -x .ci/run scripts/install-* scripts/unpack-debian tests/*.sh tests/support/*.sh
 	target/tools/python/bin/ruff check --quiet --no-cache tests
-	cd tests/clients && npx --no-install eslint .
+	npx --no-install eslint .
+	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/http/assets/*.js
 	erlc -Werror -Wall +strong_validation benches/erlang/*.erl
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src

@@ -85,8 +85,24 @@ pub struct ChannelInfo {
     pub subscribers: usize,
     /// Messages in memory.
     pub messages: u64,
+    /// Messages pushed since it last came into being.
+    pub pushed: u64,
     /// Bytes that it counts against `max_memory`.
     pub bytes: usize,
+}
+
+impl ChannelInfo {
+    fn of(channel: &channel::Channel) -> Self {
+        let (first, pushed) = (channel.log.head().first(), channel.log.tail().1.sequence);
+        Self {
+            namespace: channel.namespace,
+            name: (*channel.name).into(),
+            subscribers: channel.subscribers.load(SeqCst),
+            messages: pushed - first,
+            pushed,
+            bytes: history::History::weight(channel),
+        }
+    }
 }
 
 impl Engine {
@@ -297,17 +313,14 @@ impl Engine {
     /// Every channel that has history, a handle or a subscriber, in no order.
     pub fn channels(&self) -> Vec<ChannelInfo> {
         let channels = self.shared().directory.filter(|channel| !channel.log.is_closed());
-        let describe = |channel: Arc<channel::Channel>| {
-            let first = channel.log.head().first();
-            ChannelInfo {
-                namespace: channel.namespace,
-                name: (*channel.name).into(),
-                subscribers: channel.subscribers.load(SeqCst),
-                messages: channel.log.tail().1.sequence - first,
-                bytes: history::History::weight(&channel),
-            }
-        };
-        channels.into_iter().map(describe).collect()
+        channels.iter().map(|channel| ChannelInfo::of(channel)).collect()
+    }
+
+    /// The channels that have history, roughly from the most bytes to the least. Each costs little.
+    pub fn heaviest(&self) -> impl Iterator<Item = ChannelInfo> {
+        let history = &self.shared().history;
+        std::iter::successors(history.heaviest(u64::MAX), |(rank, _)| history.heaviest(rank - 1))
+            .map(|(_, channel)| ChannelInfo::of(&channel))
     }
 
     /// The engine's figures.

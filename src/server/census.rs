@@ -8,6 +8,7 @@ use super::fanout::{Fanout, Loss};
 use super::protocol::{Client, Identity};
 use super::shared::Mail;
 use slab::Slab;
+use std::cmp::Reverse;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -30,10 +31,18 @@ pub(super) struct Description {
 
 type Filter = dyn Fn(&Description) -> bool + Send + Sync;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    List,
+    Close,
+    /// Looks only at so many of each loop's connections: those that are furthest behind.
+    Slowest(usize),
+}
+
 #[derive(Clone)]
 pub(super) struct Inquiry {
     filter: Arc<Filter>,
-    close: bool,
+    purpose: Purpose,
     asker: u64,
     answers: mpsc::Sender<Vec<Description>>,
 }
@@ -41,11 +50,18 @@ pub(super) struct Inquiry {
 impl Inquiry {
     pub(super) fn answer(self, connections: &Slab<Connection>, fanout: &mut Fanout) {
         let mut found = Vec::new();
-        for (key, connection) in connections.iter().filter(|(_, connection)| connection.phase == Phase::Open) {
+        let open = connections.iter().filter(|(_, connection)| connection.phase == Phase::Open);
+        let mut candidates: Vec<_> = open.collect();
+        if let Purpose::Slowest(count) = self.purpose {
+            candidates.retain(|&(key, _)| fanout.has_output(key));
+            candidates.sort_by_cached_key(|&(key, _)| Reverse(fanout.lag(key)));
+            candidates.truncate(count);
+        }
+        for (key, connection) in candidates {
             let description = describe(connection, fanout.lag(key));
             if (self.filter)(&description) {
                 // The asker is still owed its reply.
-                if self.close && connection.id != self.asker {
+                if self.purpose == Purpose::Close && connection.id != self.asker {
                     fanout.cut_short(key, Loss::Killed);
                 }
                 found.push(description);
@@ -59,9 +75,9 @@ fn describe(connection: &Connection, lag: usize) -> Description {
     Description {
         id: connection.id,
         identity: connection.identity.clone(),
-        peer: connection.peer(),
-        local: connection.local(),
-        fd: connection.socket.as_raw_fd(),
+        peer: connection.wire.peer(),
+        local: connection.wire.local(),
+        fd: connection.wire.socket.as_raw_fd(),
         age: connection.opened.elapsed(),
         idle: connection.active.elapsed(),
         waiting: connection.wait.is_some(),
@@ -77,11 +93,11 @@ impl Client<'_> {
     /// The connections that pass `filter`, by id. Fails if a loop does not answer.
     pub(super) fn find(
         &mut self,
-        close: bool,
+        purpose: Purpose,
         filter: impl Fn(&Description) -> bool + Send + Sync + 'static,
     ) -> Option<Vec<Description>> {
         let (answers, received) = mpsc::channel();
-        let inquiry = Inquiry { filter: Arc::new(filter), close, asker: self.id(), answers };
+        let inquiry = Inquiry { filter: Arc::new(filter), purpose, asker: self.id(), answers };
         self.server.doors.iter().for_each(|door| door.send(Mail::Inquiry(inquiry.clone())));
         let (started, mut found, mut missing) = (Instant::now(), Vec::new(), self.server.doors.len());
         while missing > 0 {
@@ -102,7 +118,7 @@ impl Client<'_> {
             }
         }
         found.sort_by_key(|description| description.id);
-        self.closing |= close && found.iter().any(|description| description.id == inquiry.asker);
+        self.closing |= purpose == Purpose::Close && found.iter().any(|description| description.id == inquiry.asker);
         Some(found)
     }
 }

@@ -1,13 +1,13 @@
 //! One socket, and what is known of its state.
 
 use super::protocol::{Identity, Protocol, Session};
+use super::wire::Wire;
 use crate::Subscription;
-use socket2::{SockAddr, Socket};
-use std::io::{self, IoSlice, Read};
+use std::io;
 use std::time::Instant;
 
 pub(super) struct Connection {
-    pub(super) socket: Socket,
+    pub(super) wire: Wire,
     pub(super) id: u64,
     pub(super) identity: Identity,
     /// `None` during its turn, and once the connection is closing.
@@ -25,6 +25,8 @@ pub(super) struct Connection {
     pub(super) at_end: bool,
     /// It is on one of the loop's lists of connections to serve.
     pub(super) listed: bool,
+    /// Its session wants `Cue::Drained`.
+    pub(super) awaits_drain: bool,
     /// The spell of congestion in which it last published, and how many bytes.
     pub(super) published: (u64, usize),
     pub(super) wait: Option<Wait>,
@@ -52,9 +54,9 @@ pub(super) enum Phase {
 }
 
 impl Connection {
-    pub(super) fn new(socket: Socket, protocol: Protocol, id: u64, now: Instant) -> Self {
+    pub(super) fn new(wire: Wire, protocol: Protocol, id: u64, now: Instant) -> Self {
         Self {
-            socket,
+            wire,
             id,
             identity: Identity::default(),
             session: Some(Session::new(protocol)),
@@ -65,6 +67,7 @@ impl Connection {
             peer_closed: false,
             at_end: false,
             listed: false,
+            awaits_drain: false,
             published: (0, 0),
             wait: None,
             deadline: None,
@@ -79,7 +82,7 @@ impl Connection {
         if !self.readable {
             return 0;
         }
-        let len = match (&self.socket).read(buffer) {
+        let len = match self.wire.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return 0,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.readable = false;
@@ -91,32 +94,5 @@ impl Connection {
         // A short read has emptied the socket, and saves the call that would say so.
         self.readable = len == buffer.len() || (self.peer_closed && !self.at_end);
         len
-    }
-
-    /// Never raises SIGPIPE, which would be the host's to die of.
-    pub(super) fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        match slices {
-            [one] => self.socket.send_with_flags(one, libc::MSG_NOSIGNAL),
-            _ => self.socket.send_vectored_with_flags(slices, libc::MSG_NOSIGNAL),
-        }
-    }
-
-    pub(super) fn peer(&self) -> String {
-        let tcp = self.socket.peer_addr().ok().and_then(|address| address.as_socket());
-        tcp.map_or_else(|| self.local(), |address| address.to_string())
-    }
-
-    /// A Unix socket is shown as Redis shows it, as `path:0`.
-    pub(super) fn local(&self) -> String {
-        let show = |address: SockAddr| {
-            Some(
-                address
-                    .as_socket()
-                    .map_or(format!("{}:0", address.as_pathname().unwrap_or("".as_ref()).display()), |tcp| {
-                        tcp.to_string()
-                    }),
-            )
-        };
-        self.socket.local_addr().ok().and_then(show).unwrap_or_default()
     }
 }

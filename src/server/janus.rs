@@ -90,7 +90,7 @@ impl Session {
                     0
                 });
             }
-            Cue::News(_) => {}
+            Cue::News(_) | Cue::Drained => {}
         }
         0
     }
@@ -130,14 +130,10 @@ impl Session {
             b"PUBLISH" => self.object = Some(Nesting::default()),
             _ => match serde_json::from_slice(frame)? {
                 Request::Subscribe(topic) => {
-                    let is_new = client.subscribe((&topic).into(), Encoding::Janus)?;
-                    client.identity().subscriptions[0] += u32::from(is_new);
+                    client.subscribe((&topic).into(), Encoding::Janus)?;
                     send(client, "ACK");
                 }
-                Request::Unsubscribe(topic) => {
-                    let was_subscribed = client.unsubscribe((&topic).into());
-                    client.identity().subscriptions[0] -= u32::from(was_subscribed);
-                }
+                Request::Unsubscribe(topic) => client.unsubscribe((&topic).into()),
             },
         }
         Ok(())

@@ -76,6 +76,7 @@ impl Listener {
     pub(super) fn url(&self) -> String {
         match (self.address.as_socket(), self.protocol) {
             (Some(address), Protocol::Redis) => format!("redis://{address}"),
+            (Some(address), Protocol::Http) => format!("http://{address}"),
             (Some(address), Protocol::Janus) => format!("janus://{address}"),
             (None, _) => format!("unix://{}", self.file.as_ref().map_or(Path::new(""), |file| &file.0).display()),
         }

@@ -1,16 +1,23 @@
 //! Serves an engine to network clients, on one `mio` event loop for each core.
 
+mod backlog;
 mod census;
 mod connection;
 mod event_loop;
+mod failure;
 mod fanout;
+mod figures;
+mod http;
 mod janus;
+mod json;
 mod listener;
 mod options;
+mod poll;
 mod pressure;
 mod protocol;
 mod redis;
 mod shared;
+mod wire;
 
 pub use options::{EngineOptions, Options, parse_address, parse_duration};
 
@@ -88,7 +95,7 @@ impl Server {
         &self.urls
     }
 
-    /// Its TCP listeners, those for Redis first. A port of 0 has been replaced by the real one.
+    /// Its TCP listeners, those for Redis first and then those for HTTP. A port of 0 has been replaced by the real one.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.addresses
     }
@@ -110,11 +117,21 @@ impl Server {
 }
 
 fn bind(options: &Options) -> io::Result<Vec<Listener>> {
-    let none_named = options.listen.is_empty() && options.unix.is_none() && options.janus.is_empty();
-    let redis = options.listen.iter().copied().chain(none_named.then_some((Ipv4Addr::LOCALHOST, 6379).into()));
-    let redis = redis.map(|address| Listener::tcp(address, Protocol::Redis, "--listen"));
-    let janus = options.janus.iter().map(|&address| Listener::tcp(address, Protocol::Janus, "--janus"));
-    redis.chain(janus).chain(options.unix.iter().map(|path| Listener::unix(path, "--unix"))).collect()
+    let Options { listen, http, janus, unix, .. } = options;
+    let none_named = listen.is_empty() && http.is_empty() && janus.is_empty() && unix.is_none();
+    let mut listeners = Vec::new();
+    for (named, protocol, flag, default_port) in [
+        (listen, Protocol::Redis, "--listen", Some(6379)),
+        (http, Protocol::Http, "--http", Some(8080)),
+        (janus, Protocol::Janus, "--janus", None),
+    ] {
+        let default = default_port.filter(|_| none_named).map(|port| (Ipv4Addr::LOCALHOST, port).into());
+        for address in named.iter().copied().chain(default) {
+            listeners.push(Listener::tcp(address, protocol, flag)?);
+        }
+    }
+    listeners.extend(unix.as_ref().map(|path| Listener::unix(path, "--unix")).transpose()?);
+    Ok(listeners)
 }
 
 struct StopAll<'a>(&'a Shared);

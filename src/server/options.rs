@@ -1,5 +1,6 @@
 //! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
 
+use super::http::{parse_host, parse_origin};
 use crate::Config;
 use clap::{Args, Command, FromArgMatches};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -18,6 +19,26 @@ pub struct Options {
     /// A Unix socket on which to speak the Redis protocol
     #[arg(long, env = "TMQ_UNIX", value_name = "PATH")]
     pub unix: Option<PathBuf>,
+
+    /// Where to serve HTTP, with SSE, WebSocket and the console; may be repeated [default: 127.0.0.1:8080, if no listener is named]
+    #[arg(long, env = "TMQ_HTTP", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
+    pub http: Vec<SocketAddr>,
+
+    /// Let the pages of this origin, such as https://example.com, use the server; may be repeated, or be *
+    #[arg(long, env = "TMQ_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = parse_origin)]
+    pub allow_origin: Vec<String>,
+
+    /// A name under which a server without credentials may be reached, beside localhost and addresses; may be repeated
+    #[arg(long, env = "TMQ_ALLOW_HOST", value_name = "NAME", value_delimiter = ',', value_parser = parse_host)]
+    pub allow_host: Vec<String>,
+
+    /// How often SSE and WebSocket clients get a fresh cursor, which also keeps proxies open
+    #[arg(long, env = "TMQ_HEARTBEAT", value_name = "TIME", default_value = "15s", value_parser = parse_interval)]
+    pub heartbeat: Duration,
+
+    /// How long a client has to send an HTTP head, and each 64 KiB of a body
+    #[arg(long, env = "TMQ_REQUEST_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_interval)]
+    pub request_timeout: Duration,
 
     /// Where to speak the Janus protocol, usually port 8081; may be repeated
     #[arg(long, env = "TMQ_JANUS", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
@@ -93,6 +114,11 @@ fn parse_lag(text: &str) -> Result<usize, String> {
 fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {
     let threads = text.trim().parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= 1024);
     threads.ok_or_else(|| "expected a number from 1 to 1024".into())
+}
+
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let range = Duration::from_millis(10)..=Duration::from_secs(86_400);
+    Some(parse_duration(text)?).filter(|time| range.contains(time)).ok_or_else(|| "it must be from 10ms to 24h".into())
 }
 
 /// A time such as `500ms`, `90s` or `1h 30m`. A bare number is seconds.

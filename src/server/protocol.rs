@@ -1,10 +1,11 @@
 //! What a protocol is given to work with. Protocols turn bytes into calls and back, and do no I/O.
 
 use super::connection::{Connection, Wait};
+use super::failure::Outcome;
 use super::fanout::{Fanout, Order};
 use super::shared::{Counters, Mail, Shared};
-use super::{janus, redis};
-use crate::{Engine, Message, Name, Origin, Polled, Receipt, Result, Timestamp, Topic};
+use super::{http, janus, redis};
+use crate::{Engine, Event, Name, Namespace, Polled, Receipt, Timestamp, Token, Topic};
 use slab::Slab;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,12 +14,14 @@ use std::time::{Duration, Instant};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Protocol {
     Redis,
+    Http,
     Janus,
 }
 
 /// One connection's protocol state.
 pub(super) enum Session {
     Redis(redis::Session),
+    Http(http::Session),
     Janus(janus::Session),
 }
 
@@ -31,12 +34,15 @@ pub(super) enum Cue<'a> {
     Alarm,
     /// What it was waiting for.
     News(&'a Polled),
+    /// The socket has taken its replies, which it asked to hear of.
+    Drained,
 }
 
 impl Session {
     pub(super) fn new(protocol: Protocol) -> Self {
         match protocol {
             Protocol::Redis => Self::Redis(redis::Session::default()),
+            Protocol::Http => Self::Http(http::Session::default()),
             Protocol::Janus => Self::Janus(janus::Session::default()),
         }
     }
@@ -46,6 +52,7 @@ impl Session {
     pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) -> usize {
         match self {
             Self::Redis(session) => session.act(client, cue),
+            Self::Http(session) => session.act(client, cue),
             Self::Janus(session) => session.act(client, cue),
         }
     }
@@ -56,14 +63,23 @@ impl Session {
 pub(super) enum Encoding {
     Redis(redis::Dialect),
     Janus,
+    Events(http::EventFormat),
+    WebSocket,
 }
 
 impl Encoding {
+    pub(super) fn can_say_gap(self) -> bool {
+        matches!(self, Self::Events(_) | Self::WebSocket)
+    }
+
     #[inline]
-    pub(super) fn encode(self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
-        match self {
-            Self::Redis(dialect) => dialect.message(origin, message, to),
-            Self::Janus => janus::encode_message(origin, message, to),
+    pub(super) fn encode(self, event: Event<'_>, to: &mut Vec<u8>) {
+        match (self, event) {
+            (Self::Redis(dialect), Event::Message(origin, message)) => dialect.message(origin, message, to),
+            (Self::Janus, Event::Message(origin, message)) => janus::encode_message(origin, message, to),
+            (Self::Redis(_) | Self::Janus, Event::Gap(..)) => unreachable!("their subscribers are closed instead"),
+            (Self::Events(format), _) => format.encode(event, to),
+            (Self::WebSocket, _) => http::encode_frame(event, to),
         }
     }
 }
@@ -79,6 +95,15 @@ pub(super) struct Identity {
     pub(super) last_command: &'static str,
     pub(super) database: u8,
     pub(super) dialect: redis::Dialect,
+}
+
+impl Identity {
+    fn count_of(&mut self, topic: Topic<'_>) -> &mut u32 {
+        &mut self.subscriptions[match topic {
+            Topic::Pattern(_) => 1,
+            Topic::Channel(name) => 2 * usize::from(name.namespace == Namespace::Shard),
+        }]
+    }
 }
 
 /// What a message costs the loops beyond its name and payload, in bytes of back-pressure.
@@ -143,6 +168,11 @@ impl<'a> Client<'a> {
         self.turn.alarm = Some(after.and_then(|after| Instant::now().checked_add(after)));
     }
 
+    /// Asks for `Cue::Drained`.
+    pub(super) fn await_drain(&mut self) {
+        self.connections[self.key].awaits_drain = true;
+    }
+
     /// Whether the session must leave the rest of its input for later.
     #[inline]
     pub(super) fn must_stop(&mut self) -> bool {
@@ -180,25 +210,72 @@ impl<'a> Client<'a> {
         self.fanout.catch_up();
     }
 
-    pub(super) fn publish(&mut self, channel: Name<'_>, payloads: &[&[u8]]) -> Result<Receipt> {
+    /// Checks that it may publish `len` bytes, before they have come.
+    pub(super) fn check_publish(&self, channel: Name<'_>, len: usize) -> Outcome {
+        let limits = self.engine().config();
+        Ok(limits.check_topic(channel.into()).and(limits.check_message(len))?)
+    }
+
+    pub(super) fn publish(&mut self, channel: Name<'_>, payloads: &[&[u8]]) -> Outcome<Receipt> {
         self.turn.published +=
             payloads.iter().map(|payload| payload.len() + channel.bytes.len() + MESSAGE_COST).sum::<usize>();
-        self.engine().push_batch(channel, payloads)
+        Ok(self.engine().push_batch(channel, payloads)?)
     }
 
-    pub(super) fn publish_marked(&mut self, channel: Name<'_>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
+    pub(super) fn publish_marked(&mut self, channel: Name<'_>, mark: u8, payload: &[u8]) -> Outcome<Timestamp> {
         self.turn.published += payload.len() + channel.bytes.len() + MESSAGE_COST;
-        self.engine().push_marked(channel, mark, payload)
+        Ok(self.engine().push_marked(channel, mark, payload)?)
     }
 
-    pub(super) fn subscribe(&mut self, topic: Topic<'_>, encoding: Encoding) -> Result<bool> {
-        self.commit_replies();
-        self.fanout.subscribe(self.key, topic, encoding)
+    pub(super) fn poll(&self, channel: &[u8], since: Timestamp, limit: usize) -> Outcome<Polled> {
+        Ok(self.engine().poll(channel, since, limit)?)
     }
 
-    pub(super) fn unsubscribe(&mut self, topic: Topic<'_>) -> bool {
+    /// Checks that it may subscribe to `topic`, after `others` that it is about to.
+    pub(super) fn admit(&mut self, topic: Topic<'_>, _others: usize) -> Outcome {
+        Ok(self.engine().config().check_topic(topic)?)
+    }
+
+    /// Subscribes from now on.
+    pub(super) fn subscribe(&mut self, topic: Topic<'_>, encoding: Encoding) -> Outcome {
+        self.subscribe_after(&[(topic, 0)], encoding).map(drop)
+    }
+
+    /// Subscribes to all at one moment, which for each channel is no earlier than the cursor beside it.
+    /// Returns the cursors of that moment.
+    pub(super) fn subscribe_after(
+        &mut self,
+        topics: &[(Topic<'_>, Timestamp)],
+        encoding: Encoding,
+    ) -> Outcome<Vec<Timestamp>> {
+        topics.iter().try_for_each(|&(topic, _)| self.admit(topic, 0))?;
         self.commit_replies();
-        self.fanout.unsubscribe(self.key, topic)
+        let new: Vec<_> = topics.iter().filter(|(topic, _)| self.token(*topic).is_none()).collect();
+        let starts = self.fanout.subscribe(self.key, topics, encoding)?;
+        new.iter().for_each(|(topic, _)| *self.identity().count_of(*topic) += 1);
+        Ok(starts)
+    }
+
+    /// Its subscription to `topic`, if it has one.
+    pub(super) fn token(&self, topic: Topic<'_>) -> Option<Token> {
+        self.fanout.token(self.key, topic)
+    }
+
+    pub(super) fn stamper(&mut self) -> &mut Option<Box<http::Stamper>> {
+        &mut self.connections[self.key].wire.stamper
+    }
+
+    pub(super) fn unsubscribe(&mut self, topic: Topic<'_>) {
+        self.commit_replies();
+        if self.fanout.unsubscribe(self.key, topic) {
+            *self.identity().count_of(topic) -= 1;
+        }
+    }
+
+    /// A fresh cursor for a channel that it subscribes to, after all that comes before the next reply.
+    pub(super) fn cursor(&mut self, channel: &[u8]) -> Option<Timestamp> {
+        let token = self.token(channel.into())?;
+        self.fanout.reader.cursor(token)
     }
 
     /// The names or globs of this connection's topics for which `keep` holds.
@@ -208,19 +285,13 @@ impl<'a> Client<'a> {
     }
 
     /// Takes no input until the session's next `Cue::News` or `Cue::Alarm`.
-    pub(super) fn wait(
-        &mut self,
-        channel: Name<'_>,
-        since: Timestamp,
-        limit: usize,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
+    pub(super) fn wait(&mut self, channel: Name<'_>, since: Timestamp, limit: usize, timeout: Duration) -> Outcome {
         static WAITS: AtomicU64 = AtomicU64::new(0);
         let (door, key, number) = (Arc::clone(&self.server.doors[self.index]), self.key, WAITS.fetch_add(1, Relaxed));
         let tell = move |polled: &Polled| door.send(Mail::News { key, wait: number, polled: polled.clone() });
         let waiter = self.engine().wait(channel, since, limit, tell)?;
         self.connections[key].wait = Some(Wait { number, _waiter: waiter });
-        self.set_alarm(timeout);
+        self.set_alarm(Some(timeout));
         Ok(())
     }
 }

@@ -39,6 +39,7 @@ pub(super) struct Counters {
     pub(super) subscribed: Counter,
     pub(super) waiting: Counter,
     pub(super) commands: Counter,
+    pub(super) deliveries: Counter,
     pub(super) bytes_in: Counter,
     pub(super) bytes_out: Counter,
     pub(super) slow_subscribers: Counter,

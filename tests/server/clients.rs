@@ -5,13 +5,6 @@ use crate::support::*;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-#[track_caller]
-fn succeed(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run `make tools`"));
-    assert!(output.status.success(), "{command:?}: {}{}", text(&output.stdout), text(&output.stderr));
-    text(&[output.stdout, output.stderr].concat())
-}
-
 fn run_against_a_server(program: impl AsRef<std::ffi::OsStr>, arguments: &[&str]) -> String {
     let server = Server::start("--threads 2");
     succeed(Command::new("timeout").arg("60").arg(program).args(arguments).arg(server.address.port().to_string()))

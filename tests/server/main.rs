@@ -2,15 +2,22 @@
 
 mod admin;
 mod bad_input;
+mod browser;
 mod clients;
 mod command_line;
 mod differential;
+mod events;
+mod http;
 mod janus;
 mod load;
 mod pub_and_sub;
 mod pubsub;
 mod replay;
+mod resuming;
 #[path = "../support/server.rs"]
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/web.rs"]
+mod web;
+mod websocket;

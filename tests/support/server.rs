@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 
 pub struct Server {
-    process: Child,
+    pub process: Process,
     pub address: SocketAddr,
     log: Arc<Mutex<String>>,
 }
@@ -29,7 +29,7 @@ pub fn tool(path: &str) -> PathBuf {
 
 /// A real Redis: conda-forge's, which is recent, or else the system's.
 pub struct Redis {
-    process: Child,
+    process: Process,
     pub address: SocketAddr,
     pub is_8_or_later: bool,
 }
@@ -38,7 +38,7 @@ impl Redis {
     pub fn start() -> Self {
         let program =
             Some(tool("redis/bin/redis-server")).filter(|recent| recent.exists()).unwrap_or("redis-server".into());
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let address = free_address();
         let mut command = Command::new(program);
         command.args([
             "--bind",
@@ -50,7 +50,7 @@ impl Redis {
             "--maxclients",
             "19900",
         ]);
-        let process = command.stdout(Stdio::null()).spawn().unwrap();
+        let process = Process(command.stdout(Stdio::null()).spawn().unwrap());
         eventually("Redis listens", || TcpStream::connect(address).is_ok());
         let info = Client::connect(address).call(&["INFO", "server"]);
         let major: u32 = info.split_once("redis_version:").unwrap().1.split('.').next().unwrap().parse().unwrap();
@@ -58,20 +58,13 @@ impl Redis {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.id()
-    }
-}
-
-impl Drop for Redis {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.process.0.id()
     }
 }
 
 impl Server {
     pub fn pid(&self) -> u32 {
-        self.process.id()
+        self.process.0.id()
     }
 
     pub fn start(flags: &str) -> Self {
@@ -79,8 +72,8 @@ impl Server {
     }
 
     pub fn spawn(command: &mut Command) -> Self {
-        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
+        let mut lines = BufReader::new(process.0.stderr.take().unwrap()).lines().map_while(Result::ok);
         let first = lines.next().unwrap();
         let address = listener(&first, "redis");
         let log = Arc::new(Mutex::new(first));
@@ -115,16 +108,9 @@ impl Server {
 
     /// `VmRSS` for now, or `VmHWM` for the peak.
     pub fn megabytes(&self, figure: &str) -> f64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
         let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
 
@@ -229,4 +215,31 @@ impl Client {
 /// Lets this process and its children open thousands of sockets.
 pub fn allow_many_files() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
+}
+
+/// What the command printed.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; run `make tools`"));
+    assert!(output.status.success(), "{command:?}: {}{}", text(&output.stdout), text(&output.stderr));
+    text(&[output.stdout, output.stderr].concat())
+}
+
+/// An address that nothing listens on, for a program that cannot choose its own.
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
+/// A process that ends with this.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub fn nginx() -> Command {
+    Command::new(Some(tool("debian/usr/sbin/nginx")).filter(|unpacked| unpacked.exists()).unwrap_or("nginx".into()))
 }

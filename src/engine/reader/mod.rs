@@ -153,6 +153,20 @@ impl Reader {
         })
     }
 
+    /// The freshest cursor that is after all that it has received of a channel, and before the rest.
+    /// There is none for a pattern, nor while a gap is waiting to be received.
+    pub fn cursor(&mut self, token: Token) -> Option<Timestamp> {
+        let &Following::Channel { source: key, .. } = self.subscriptions.get(token.0)? else { return None };
+        let (source, settled) = (&self.sources.all[key], self.engine.shared().timeline.settled());
+        let passed = (!source.cursor.has_gap()).then(|| source.cursor.previous().max(source.channel.origin()))?;
+        if source.channel.log.fence(settled)?.sequence == source.cursor.sequence() {
+            return Some(passed.max(settled));
+        }
+        // So that the next batch has the rest, even if its pusher has yet to ring.
+        self.sources.rang(key);
+        Some(passed)
+    }
+
     /// Ends a subscription: nothing more of it is received. Returns whether there was one.
     pub fn unsubscribe(&mut self, token: Token) -> bool {
         let Some(topic) = self.topic(token) else { return false };

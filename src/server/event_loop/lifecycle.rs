@@ -6,6 +6,7 @@ use crate::server::fanout::Loss;
 use crate::server::listener::Acceptor;
 use crate::server::protocol::{Cue, Protocol};
 use crate::server::shared::Mail;
+use crate::server::wire::Wire;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use socket2::Socket;
@@ -13,13 +14,21 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-/// How long a closing connection has to take its last bytes.
+/// How long a closing connection may leave its last bytes untaken.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
 
 impl EventLoop {
     pub(super) fn keep_time(&mut self) {
         while let Some(&(_, key)) = self.deadlines.first().filter(|first| first.0 <= self.now) {
-            if self.connections[key].phase == Phase::Open { self.interrupt(key, Cue::Alarm) } else { self.close(key) }
+            let connection = &self.connections[key];
+            match connection.phase {
+                Phase::Open => self.interrupt(key, Cue::Alarm),
+                // A slow link is still taking a long reply.
+                Phase::Draining if !self.stopping && self.now < connection.written + CLOSING_TIME => {
+                    self.set_deadline(key, Some(connection.written + CLOSING_TIME))
+                }
+                _ => self.close(key),
+            }
         }
         for (socket, protocol) in self.acceptor.accept(self.now) {
             let id = self.server.accepted.fetch_add(1, Relaxed) + 1;
@@ -45,7 +54,7 @@ impl EventLoop {
         if let Err(error) = self.poll.registry().register(&mut SourceFd(&socket.as_raw_fd()), Token(key), interest) {
             return log::warn!("cannot serve a new connection: {error}");
         }
-        self.fanout.add_client(self.connections.insert(Connection::new(socket, protocol, id, self.now)));
+        self.fanout.add_client(self.connections.insert(Connection::new(Wire::new(socket), protocol, id, self.now)));
         self.count();
         self.give_turn(key, Cue::Opened);
         self.write(key);
@@ -62,7 +71,7 @@ impl EventLoop {
         };
         if let Some(reason) = reason {
             self.counters().slow_subscribers.add(1);
-            log::warn!("closing {}: {reason}", connection.peer());
+            log::warn!("closing {}: {reason}", connection.wire.peer());
         }
         self.begin_closing(key);
         self.write(key);
@@ -84,7 +93,7 @@ impl EventLoop {
         self.set_deadline(key, None);
         let connection = self.connections.remove(key);
         // A forked child of the host may share the socket, so closing alone might not unregister it.
-        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.socket.as_raw_fd()));
+        let _ = self.poll.registry().deregister(&mut SourceFd(&connection.wire.socket.as_raw_fd()));
         self.fanout.remove_client(key);
     }
 

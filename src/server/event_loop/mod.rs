@@ -40,6 +40,8 @@ pub(super) struct EventLoop {
     now: Instant,
     /// Connections with input to act on.
     ready: VecDeque<usize>,
+    /// Connections that are due `Cue::Drained`.
+    drained: VecDeque<usize>,
     throttle: Throttle,
     round: Round,
     deadlines: BTreeSet<(Instant, usize)>,
@@ -68,6 +70,7 @@ impl EventLoop {
             fanout: Fanout::new(&server.engine, server.options.max_lag),
             now: Instant::now(),
             ready: VecDeque::new(),
+            drained: VecDeque::new(),
             throttle: Throttle::default(),
             round: Round::default(),
             deadlines: BTreeSet::new(),
@@ -101,6 +104,7 @@ impl EventLoop {
                 self.drop_client(key, loss);
             }
             self.sweep();
+            self.turn_a_page();
             self.feel_pressure();
             self.count();
         }
@@ -111,14 +115,17 @@ impl EventLoop {
         &self.server.counters[self.index]
     }
 
-    fn count(&self) {
+    fn count(&mut self) {
+        let deliveries = std::mem::take(&mut self.fanout.deliveries);
+        self.counters().deliveries.add(deliveries);
         self.counters().connections.set(self.connections.len());
         self.counters().subscribed.set(self.fanout.subscribed);
         self.counters().waiting.set(self.waiting);
     }
 
     fn prepare_to_wait(&mut self) -> Option<Duration> {
-        let busy = self.owes_report() || !self.ready.is_empty() || !self.fanout.queue.is_empty();
+        let busy =
+            self.owes_report() || [&self.ready, &self.drained, &self.fanout.queue].iter().any(|it| !it.is_empty());
         if busy || !self.fanout.reader.sleep(&self.waker) {
             return Some(Duration::ZERO);
         }
@@ -139,6 +146,10 @@ impl EventLoop {
                 connection.readable |= event.is_readable() || connection.peer_closed;
                 if event.is_writable() || event.is_error() {
                     self.fanout.unblock(key);
+                    if connection.wire.unsent() > 0 {
+                        self.write(key);
+                        return;
+                    }
                 }
                 self.list(key);
             }

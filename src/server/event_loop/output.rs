@@ -2,6 +2,7 @@
 
 use super::EventLoop;
 use crate::server::connection::Phase;
+use crate::server::protocol::Cue;
 use std::net::Shutdown;
 
 /// Input is looked at again after this many writes, or this many bytes written.
@@ -67,10 +68,21 @@ impl EventLoop {
         }
     }
 
+    /// Lets one connection make its next page. More would hold up the live messages.
+    pub(super) fn turn_a_page(&mut self) {
+        if let Some(key) = self.drained.pop_front().filter(|&key| self.connections.contains(key)) {
+            self.give_turn(key, Cue::Drained);
+            self.write(key);
+        }
+    }
+
     /// Writes once to a connection. Returns the bytes written.
     pub(super) fn write(&mut self, key: usize) -> usize {
         let Some(connection) = self.connections.get_mut(key) else { return 0 };
-        let written = self.fanout.write(key, |slices| connection.write(slices)).unwrap_or_else(|_| {
+        let flushed = if connection.wire.unsent() > 0 { connection.wire.flush() } else { Ok(()) };
+        let written = flushed.and_then(|()| self.fanout.write(key, |slices| connection.wire.write(slices)));
+        let failed = written.is_err();
+        let written = written.unwrap_or_else(|_| {
             // It has gone, but what it published before that is still there to read.
             (connection.peer_closed, connection.readable) = (true, true);
             self.fanout.abandon(key);
@@ -80,10 +92,15 @@ impl EventLoop {
             connection.written = self.now;
             self.server.counters[self.index].bytes_out.add(written);
         }
-        if connection.phase != Phase::Open && !self.fanout.has_output(key) {
+        if connection.awaits_drain && self.fanout.reply_lag(key) == 0 {
+            connection.awaits_drain = false;
+            self.drained.push_back(key);
+        }
+        if connection.phase != Phase::Open && !self.fanout.has_output(key) && (failed || connection.wire.unsent() == 0)
+        {
             let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
             let done = connection.at_end || (self.stopping && !connection.readable);
-            if done || (was_draining && connection.socket.shutdown(Shutdown::Write).is_err()) {
+            if done || (was_draining && connection.wire.socket.shutdown(Shutdown::Write).is_err()) {
                 self.close(key);
                 return written;
             }

@@ -9,7 +9,7 @@ mod feed;
 mod outbox;
 
 use super::protocol::Encoding;
-use crate::{Engine, Event, NOW, Reader, Result, Token, Topic};
+use crate::{Engine, Event, NOW, Reader, Result, Timestamp, Token, Topic};
 use feed::Feed;
 use foldhash::{HashMap, HashSet};
 use outbox::{Outbox, Pending, Reason, Scratch};
@@ -22,12 +22,16 @@ pub(super) use feed::Order;
 
 /// Events taken from the engine at a time.
 const BATCH: usize = 1024;
+/// About the most that an encoding adds to a message.
+const FRAME_BYTES: usize = 96;
 
 pub(super) struct Fanout {
     pub(super) reader: Reader,
     /// By token.
     topics: Vec<Vec<Audience>>,
     subscriptions: Slab<Subscription>,
+    /// Topics that a client is about to join.
+    joining: Vec<Token>,
     /// By connection key.
     clients: Vec<Client>,
     /// Connections with something to write and a socket that may take it.
@@ -37,7 +41,9 @@ pub(super) struct Fanout {
     ordered: Option<Token>,
     /// Bytes of payload ever encoded, with an allowance for each frame.
     pub(super) encoded: u64,
-    /// Connections whose subscriptions have been ended. No protocol here can say why, so they must be closed.
+    /// Messages encoded, times their subscribers, that have yet to be counted.
+    pub(super) deliveries: usize,
+    /// Connections whose subscriptions have been ended without a word, so that they must be closed.
     pub(super) cut_off: Vec<(usize, Loss)>,
     /// Connections whose sockets are full.
     blocked: HashSet<usize>,
@@ -114,11 +120,13 @@ impl Fanout {
             reader: engine.reader(),
             topics: Vec::new(),
             subscriptions: Slab::new(),
+            joining: Vec::new(),
             clients: Vec::new(),
             queue: VecDeque::new(),
             order: 0,
             ordered: None,
             encoded: 0,
+            deliveries: 0,
             cut_off: Vec::new(),
             blocked: HashSet::default(),
             subscribed: 0,
@@ -142,25 +150,64 @@ impl Fanout {
         self.clients[key] = Client { queued: self.clients[key].queued, ..Client::default() };
     }
 
-    /// Returns whether the subscription is new. Messages that were pushed before are not for it.
-    pub(super) fn subscribe(&mut self, client: usize, topic: Topic<'_>, encoding: Encoding) -> Result<bool> {
-        self.catch_up();
-        let token = self.reader.subscribe(topic, NOW)?;
-        let is_new = !self.clients[client].subscriptions.contains_key(&token);
-        if is_new {
-            self.join(client, token, encoding);
-            self.recount(token);
-        }
+    /// See `Client::subscribe_after`.
+    pub(super) fn subscribe(
+        &mut self,
+        client: usize,
+        topics: &[(Topic<'_>, Timestamp)],
+        encoding: Encoding,
+    ) -> Result<Vec<Timestamp>> {
+        let mut tokens = Vec::new();
+        let followed = topics.iter().try_for_each(|&(topic, _)| {
+            let token = self.reader.subscribe(topic, NOW)?;
+            self.topics.resize_with(self.topics.len().max(token.0 + 1), Vec::new);
+            // Nobody is counted before they are sure to be reached.
+            self.reader.set_weight(token, self.members(token));
+            tokens.push(token);
+            Ok(())
+        });
+        let starts = followed.map(|()| self.join_after(client, &tokens, topics, encoding));
+        tokens.into_iter().for_each(|token| self.recount(token));
         if self.clients[client].cut_short {
             self.leave_all(client);
         }
-        Ok(is_new)
+        starts
+    }
+
+    fn join_after(
+        &mut self,
+        client: usize,
+        tokens: &[Token],
+        topics: &[(Topic<'_>, Timestamp)],
+        encoding: Encoding,
+    ) -> Vec<Timestamp> {
+        // Members that a gap cuts off meanwhile must not take the topics with them.
+        self.joining = tokens.into();
+        let starts = loop {
+            self.catch_up();
+            let start = |(&token, &(topic, least))| match topic {
+                Topic::Pattern(_) => Some(0),
+                Topic::Channel(_) => self.reader.cursor(token).filter(|&cursor| cursor >= least),
+            };
+            if let Some(starts) = tokens.iter().zip(topics).map(start).collect() {
+                break starts;
+            }
+        };
+        for token in std::mem::take(&mut self.joining) {
+            if !self.clients[client].subscriptions.contains_key(&token) {
+                self.join(client, token, encoding);
+            }
+        }
+        starts
+    }
+
+    pub(super) fn token(&self, client: usize, topic: Topic<'_>) -> Option<Token> {
+        self.reader.find(topic).filter(|token| self.clients[client].subscriptions.contains_key(token))
     }
 
     /// Returns whether there was a subscription. It still gets what a publisher was told it would.
     pub(super) fn unsubscribe(&mut self, client: usize, topic: Topic<'_>) -> bool {
-        let token = self.reader.find(topic).filter(|token| self.clients[client].subscriptions.contains_key(token));
-        let Some(token) = token else { return false };
+        let Some(token) = self.token(client, topic) else { return false };
         self.reader.set_weight(token, self.members(token) - 1);
         self.catch_up();
         self.leave(client, token);
@@ -193,15 +240,12 @@ impl Fanout {
 
     fn recount(&mut self, token: Token) {
         match self.members(token) {
-            0 => _ = self.reader.unsubscribe(token),
+            0 if !self.joining.contains(&token) => _ = self.reader.unsubscribe(token),
             members => self.reader.set_weight(token, members),
         }
     }
 
     fn join(&mut self, client: usize, token: Token, encoding: Encoding) {
-        if self.topics.len() <= token.0 {
-            self.topics.resize_with(token.0 + 1, Vec::new);
-        }
         let audience = audience(&mut self.topics[token.0], encoding);
         let place = Place::CaughtUp(audience.caught_up.len());
         let subscription = self.subscriptions.insert(Subscription { client, token, encoding, place });
@@ -255,39 +299,47 @@ impl Fanout {
     pub(super) fn pump(&mut self) -> Option<u64> {
         let mut reached = None;
         let mut gaps = HashSet::default();
-        self.reader.try_recv(BATCH).iter().for_each(|event| {
-            let (origin, message) = match event {
-                Event::Message(origin, message) => (origin, message),
-                Event::Gap(origin, _) => {
-                    reached = reached.or(Some(0));
-                    gaps.insert(origin.token);
-                    return;
-                }
-            };
-            reached = Some(message.timestamp);
-            if !gaps.is_empty() && gaps.contains(&origin.token) {
-                return;
-            }
+        for (origin, run) in self.reader.try_recv(BATCH).runs() {
             if self.ordered.replace(origin.token) != Some(origin.token) {
                 self.order += 1;
             }
-            let size = message.data.len() + origin.channel.len() + origin.pattern.map_or(0, <[u8]>::len) + 64;
-            self.encoded += size as u64;
-            for Audience { encoding, feed, caught_up, .. } in &mut self.topics[origin.token.0] {
-                let encode = |bytes: &mut Vec<u8>| encoding.encode(origin, message, bytes);
-                let Some(cursor) = feed.append(self.order, size, !caught_up.is_empty(), encode) else { continue };
-                for key in caught_up.drain(..) {
-                    let subscription = &mut self.subscriptions[key];
-                    let client = &mut self.clients[subscription.client];
-                    subscription.place = Place::Behind(client.outbox.pending.len());
-                    client.outbox.pending.push(Pending { cursor: cursor.clone(), reason: Reason::Subscription(key) });
-                    client.enqueue(subscription.client, &mut self.queue);
+            let has_lost = run.is_err() || (!gaps.is_empty() && gaps.contains(&origin.token));
+            let overhead = origin.channel.len() + origin.pattern.map_or(0, <[u8]>::len) + FRAME_BYTES;
+            let mut encode = |event: Event<'_>, size: usize| {
+                self.encoded += size as u64;
+                for Audience { encoding, feed, caught_up, members } in &mut self.topics[origin.token.0] {
+                    if has_lost && !encoding.can_say_gap() {
+                        continue;
+                    }
+                    self.deliveries += *members;
+                    let encode = |bytes: &mut Vec<u8>| encoding.encode(event, bytes);
+                    let Some(cursor) = feed.append(self.order, size, !caught_up.is_empty(), encode) else { continue };
+                    for key in caught_up.drain(..) {
+                        let subscription = &mut self.subscriptions[key];
+                        let client = &mut self.clients[subscription.client];
+                        subscription.place = Place::Behind(client.outbox.pending.len());
+                        let reason = Reason::Subscription(key);
+                        client.outbox.pending.push(Pending { cursor: cursor.clone(), reason });
+                        client.enqueue(subscription.client, &mut self.queue);
+                    }
+                }
+            };
+            match run {
+                Ok(messages) => messages.for_each(|message| {
+                    reached = Some(message.timestamp);
+                    encode(Event::Message(origin, message), overhead + message.data.len());
+                }),
+                Err(gap) => {
+                    reached = reached.or(Some(0));
+                    gaps.insert(origin.token);
+                    encode(Event::Gap(origin, gap), overhead);
                 }
             }
-        });
+        }
         if !gaps.is_empty() {
-            let affected = self.subscriptions.iter().filter(|(_, subscription)| gaps.contains(&subscription.token));
-            for client in affected.map(|(_, subscription)| subscription.client).collect::<HashSet<_>>() {
+            let is_cut = |own: &&Subscription| !own.encoding.can_say_gap() && gaps.contains(&own.token);
+            let affected = self.subscriptions.iter().map(|(_, subscription)| subscription).filter(is_cut);
+            for client in affected.map(|subscription| subscription.client).collect::<HashSet<_>>() {
                 self.cut_short(client, Loss::Evicted);
             }
         }

@@ -2,7 +2,7 @@
 
 use super::commands::{Arguments, Outcome, Refusal, err, quoting, syntax_error};
 use super::{encode, is, parse};
-use crate::server::census::Description;
+use crate::server::census::{Description, Purpose};
 use crate::server::protocol::{Client, Identity};
 
 /// It is repeated in every `CLIENT LIST`.
@@ -81,8 +81,8 @@ pub(super) fn info(client: &mut Client<'_>) -> Outcome {
 
 type Test = Box<dyn Fn(&Description) -> bool + Send + Sync>;
 
-fn find(client: &mut Client<'_>, close: bool, tests: Vec<Test>) -> Outcome<Vec<Description>> {
-    let found = client.find(close, move |description| tests.iter().all(|test| test(description)));
+fn find(client: &mut Client<'_>, purpose: Purpose, tests: Vec<Test>) -> Outcome<Vec<Description>> {
+    let found = client.find(purpose, move |description| tests.iter().all(|test| test(description)));
     found.ok_or_else(|| Refusal(b"BUSY an event loop is not answering".into()))
 }
 
@@ -106,7 +106,7 @@ pub(super) fn list(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome
         }
         _ => return Err(syntax_error()),
     };
-    let found = find(client, false, tests)?;
+    let found = find(client, Purpose::List, tests)?;
     describe(client, &found)
 }
 
@@ -133,7 +133,7 @@ fn filter(name: &[u8], value: &[u8]) -> Outcome<Test> {
 
 pub(super) fn kill(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
     if let [address] = arguments {
-        let found = find(client, true, vec![filter(b"addr", address)?])?;
+        let found = find(client, Purpose::Close, vec![filter(b"addr", address)?])?;
         return if found.is_empty() { Err(err("No such client")) } else { encode::ok(client.out) };
     }
     // A filter that is given twice counts as it was given last.
@@ -146,7 +146,7 @@ pub(super) fn kill(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome
         }
     }
     let others: Test = Box::new(move |description| !skip_me || description.id != me);
-    let killed = find(client, true, tests.into_values().chain([others]).collect())?;
+    let killed = find(client, Purpose::Close, tests.into_values().chain([others]).collect())?;
     encode::integer(client.out, killed.len());
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use super::pubsub::{Kind, Publish};
 use super::{Replies, Session, clients, encode, handshake, info, is, is_subscribed, parse, pubsub, replay};
+use crate::server::failure::Failure;
 use crate::server::protocol::Client;
 
 /// A command's arguments, without its name.
@@ -14,6 +15,12 @@ pub(super) struct Refusal(pub(super) Vec<u8>);
 impl From<crate::Error> for Refusal {
     fn from(error: crate::Error) -> Self {
         err(error)
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        err(failure)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::commands::{Arguments, Outcome};
 use super::{encode, handshake, is};
+use crate::server::figures::resident_bytes;
 use crate::server::listener::KEEPALIVE;
 use crate::server::protocol::Client;
 use crate::server::shared::Shared;
@@ -54,13 +55,11 @@ fn clients(server: &Shared) -> Fields {
 }
 
 fn memory(server: &Shared) -> Fields {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok());
-    let mut fields =
-        fields!["used_memory": server.engine.stats().bytes, "maxmemory": server.engine.config().max_memory];
-    fields.extend(kilobytes.map(|kilobytes| ("used_memory_rss", (kilobytes << 10).to_string())));
-    fields
+    fields![
+        "used_memory": server.engine.stats().bytes,
+        "maxmemory": server.engine.config().max_memory,
+        "used_memory_rss": resident_bytes(),
+    ]
 }
 
 fn traffic(server: &Shared) -> Fields {

@@ -12,6 +12,7 @@ mod transaction;
 
 pub(super) use encode::Dialect;
 
+use super::poll::Poll;
 use super::protocol::{Client, Cue};
 use commands::Refusal;
 use parse::{Fatal, Parser, Request};
@@ -26,7 +27,7 @@ pub(super) struct Session {
     executing: bool,
     replies: Replies,
     /// The `TMQ.POLL` that is blocked.
-    poll: Option<Box<replay::Poll>>,
+    poll: Option<Box<Poll>>,
 }
 
 /// What `CLIENT REPLY` has set.
@@ -68,7 +69,7 @@ impl Session {
             Cue::Input(input) => return self.receive(client, input),
             Cue::News(polled) => self.end_poll(client, Some(polled)),
             Cue::Alarm => self.end_poll(client, None),
-            Cue::Opened => {}
+            Cue::Opened | Cue::Drained => {}
         }
         0
     }

@@ -5,7 +5,6 @@ use super::{Session, encode, is};
 use crate::server::protocol::{Client, Encoding};
 use crate::{Name, Namespace, Topic};
 
-/// In the order of `Identity::subscriptions`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Channel,
@@ -56,11 +55,10 @@ impl Session {
         if self.executing && kind == Kind::Shard {
             return Err(err("SSUBSCRIBE isn't allowed for a DENY BLOCKING client"));
         }
-        names.iter().try_for_each(|name| client.engine().config().check_topic(kind.topic(name)))?;
+        names.iter().enumerate().try_for_each(|(earlier, name)| client.admit(kind.topic(name), earlier))?;
         for name in names {
             let encoding = Encoding::Redis(client.identity().dialect);
-            let is_new = client.subscribe(kind.topic(name), encoding)?;
-            client.identity().subscriptions[kind as usize] += u32::from(is_new);
+            client.subscribe(kind.topic(name), encoding)?;
             confirm(client, kind, "subscribe", Some(name));
         }
         Ok(())
@@ -76,8 +74,7 @@ pub(super) fn unsubscribe(client: &mut Client<'_>, kind: Kind, names: Arguments<
         confirm(client, kind, "unsubscribe", None);
     }
     for name in names {
-        let was_subscribed = client.unsubscribe(kind.topic(name));
-        client.identity().subscriptions[kind as usize] -= u32::from(was_subscribed);
+        client.unsubscribe(kind.topic(name));
         confirm(client, kind, "unsubscribe", Some(name));
     }
     Ok(())

@@ -1,21 +1,11 @@
 //! The commands that Redis lacks. A cursor is a decimal string, because it is too large for JavaScript.
 
-use super::commands::{Arguments, Outcome, err, integer, quoting, syntax_error};
+use super::commands::{Arguments, Outcome, err, integer, syntax_error};
 use super::{Dialect, Replies, Session, encode, handshake, is};
+use crate::server::poll::{MAX_COUNT, Page, Poll, parse_cursor};
 use crate::server::protocol::Client;
-use crate::{NOW, Polled, Timestamp};
+use crate::{NOW, Polled};
 use std::time::Duration;
-
-/// A reply has at most this many messages, and takes no further one past this many bytes.
-const MAX_COUNT: usize = 10_000;
-const MAX_BYTES: usize = 1 << 20;
-
-/// What a blocked poll needs to be answered when its time is up.
-pub(super) struct Poll {
-    channel: Vec<u8>,
-    since: Timestamp,
-    count: usize,
-}
 
 pub(super) fn push(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
     let timestamp = client.publish(arguments[0].into(), &arguments[1..])?.timestamp;
@@ -24,7 +14,8 @@ pub(super) fn push(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome
 }
 
 pub(super) fn now(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-    encode::cursor(client.out, client.engine().now(arguments[0])?);
+    let now = client.poll(arguments[0], NOW, 0)?.cursor;
+    encode::cursor(client.out, now);
     Ok(())
 }
 
@@ -36,20 +27,9 @@ pub(super) fn cursors(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outc
     encode::ok(client.out)
 }
 
-fn cursor(word: &[u8]) -> Outcome<Timestamp> {
-    match word.trim_ascii() {
-        b"$" => Some(NOW),
-        // The very last number is in the future like its neighbours, and must not mean now.
-        digits => {
-            str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).map(|cursor: u64| cursor.min(NOW - 1))
-        }
-    }
-    .ok_or_else(|| quoting("invalid cursor", word, ": expected 0, $ or a cursor from this server"))
-}
-
 impl Session {
     pub(super) fn poll(&mut self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-        let (channel, since, mut count, mut block) = (arguments[0], cursor(arguments[1])?, MAX_COUNT, None);
+        let (since, mut count, mut patience) = (parse_cursor(arguments[1])?, MAX_COUNT, Duration::ZERO);
         for option in arguments[2..].chunks(2) {
             match *option {
                 [name, value] if is(name, "count") => {
@@ -57,23 +37,18 @@ impl Session {
                     count = asked.ok_or_else(|| err("COUNT must be positive"))?.min(MAX_COUNT);
                 }
                 [name, value] if is(name, "block") => {
-                    block = Some(u64::try_from(integer(value)?).map_err(|_| err("timeout is negative"))?)
+                    patience = match u64::try_from(integer(value)?).map_err(|_| err("timeout is negative"))? {
+                        0 => Duration::MAX,
+                        milliseconds => Duration::from_millis(milliseconds),
+                    }
                 }
                 _ => return Err(syntax_error()),
             }
         }
-        let polled = client.engine().poll(channel, since, count)?;
-        match block.filter(|_| !polled.has_news() && !self.executing) {
-            None => reply(client, &polled),
-            Some(milliseconds) => {
-                client.wait(
-                    channel.into(),
-                    polled.cursor,
-                    count,
-                    (milliseconds > 0).then(|| Duration::from_millis(milliseconds)),
-                )?;
-                self.poll = Some(Box::new(Poll { channel: channel.into(), since: polled.cursor, count }));
-            }
+        let mut poll = Poll { channel: arguments[0].into(), since, count };
+        match poll.begin(client, if self.executing { Duration::ZERO } else { patience })? {
+            Some(page) => reply(client.out, &page),
+            None => self.poll = Some(Box::new(poll)),
         }
         Ok(())
     }
@@ -82,10 +57,8 @@ impl Session {
     pub(super) fn end_poll(&mut self, client: &mut Client<'_>, news: Option<&Polled>) {
         let Some(poll) = self.poll.take() else { return };
         self.reply(client, |_, client| {
-            match news {
-                Some(polled) => reply(client, polled),
-                None => reply(client, &client.engine().poll(&poll.channel, poll.since, poll.count)?),
-            }
+            let page = poll.end(client, news)?;
+            reply(client.out, &page);
             Ok(())
         });
         if self.replies == Replies::SkipThis {
@@ -94,22 +67,13 @@ impl Session {
     }
 }
 
-fn reply(client: &mut Client<'_>, polled: &Polled) {
-    let (mut count, mut bytes, mut next) = (0, 0, polled.cursor);
-    for message in polled.messages() {
-        (count, bytes) = (count + 1, bytes + message.data.len());
-        if bytes >= MAX_BYTES {
-            next = message.timestamp;
-            break;
-        }
-    }
-    let out = &mut *client.out;
-    out.reserve(bytes + 48 * (count + 1));
+fn reply(out: &mut Vec<u8>, page: &Page) {
+    out.reserve(page.bytes + 48 * (page.count + 1));
     encode::line(out, b'*', 3);
-    encode::cursor(out, next);
-    encode::integer(out, polled.gap.map_or(0, |gap| gap.missed.map_or(-1, |missed| missed as i64)));
-    encode::line(out, b'*', count);
-    polled.messages().take(count).for_each(|message| {
+    encode::cursor(out, page.cursor);
+    encode::integer(out, page.gap.map_or(0, |gap| gap.missed.map_or(-1, |missed| missed as i64)));
+    encode::line(out, b'*', page.count);
+    page.messages().for_each(|message| {
         out.extend_from_slice(b"*2\r\n");
         encode::cursor(out, message.timestamp);
         encode::bulk(out, message.data);

@@ -1,0 +1,110 @@
+//! Takes one connection from its cursors to the live stream, with no seam.
+//!
+//! It has a reader of its own, and gets a page whenever its socket has taken the last. So a replay
+//! costs no memory beyond a page, however slow it is. Once near the end, it joins the loop's shared
+//! feeds, learns exactly where they begin, and reads on to there.
+
+use super::failure::Outcome;
+use super::protocol::{Client, Encoding};
+use crate::{Event, Reader, Timestamp, Token, Topic};
+use foldhash::HashMap;
+
+const PAGE_BYTES: usize = 128 << 10;
+const EVENTS_PER_LOOK: usize = 256;
+
+pub(super) struct Backlog {
+    reader: Reader,
+    /// Each channel's place in the order that they were added.
+    places: HashMap<Token, usize>,
+    added: usize,
+}
+
+/// The token in the origin of a replayed event of the channel that was added at `place`. No feed has it.
+pub(super) fn replay_token(place: usize) -> Token {
+    Token(!place)
+}
+
+impl Backlog {
+    pub(super) fn new(client: &Client<'_>) -> Self {
+        Self { reader: client.engine().reader(), places: HashMap::default(), added: 0 }
+    }
+
+    pub(super) fn has(&self, channel: &[u8]) -> bool {
+        self.reader.find(channel).is_some()
+    }
+
+    /// Returns the cursor that it starts from. It must not have the channel already.
+    pub(super) fn add(&mut self, client: &mut Client<'_>, channel: &[u8], since: Timestamp) -> Outcome<Timestamp> {
+        client.admit(channel.into(), self.places.len())?;
+        let token = self.reader.subscribe(channel, since)?;
+        self.places.insert(token, self.added);
+        self.added += 1;
+        Ok(if since == crate::NOW { self.reader.cursor(token).unwrap_or(1) } else { since })
+    }
+
+    pub(super) fn remove(&mut self, channel: &[u8]) {
+        if let Some(token) = self.reader.find(channel) {
+            self.reader.unsubscribe(token);
+            self.places.remove(&token);
+        }
+    }
+
+    /// Sends a page. Returns whether the connection is now live. If not, `Cue::Drained` will come.
+    pub(super) fn advance(&mut self, client: &mut Client<'_>, encoding: Encoding) -> Outcome<bool> {
+        let goal = client.engine().latest();
+        while client.out.len() < PAGE_BYTES {
+            if self.send(client, encoding, None).is_none_or(|reached| reached > goal) && self.join(client, encoding)? {
+                return Ok(true);
+            }
+        }
+        self.reader.release();
+        client.await_drain();
+        Ok(false)
+    }
+
+    /// Fails to join while a gap is waiting to be sent.
+    fn join(&mut self, client: &mut Client<'_>, encoding: Encoding) -> Outcome<bool> {
+        let tokens: Vec<_> = self.places.keys().copied().collect();
+        let sent: Option<Vec<_>> = tokens.iter().map(|&token| self.reader.cursor(token)).collect();
+        let Some(sent) = sent else { return Ok(false) };
+        let channels = tokens.iter().filter_map(|&token| self.reader.topic(token));
+        let starts = client.subscribe_after(&channels.zip(sent).collect::<Vec<(Topic<'_>, _)>>(), encoding)?;
+        let last = starts.iter().copied().max();
+        let ends = tokens.into_iter().zip(starts).collect();
+        while self.send(client, encoding, Some(&ends)).is_some_and(|reached| Some(reached) <= last) {}
+        Ok(true)
+    }
+
+    /// Sends one batch, less the messages after their channel's end. Returns how far it has come.
+    fn send(
+        &mut self,
+        client: &mut Client<'_>,
+        encoding: Encoding,
+        ends: Option<&HashMap<Token, Timestamp>>,
+    ) -> Option<Timestamp> {
+        let (mut reached, mut sent) = (None, 0);
+        for (mut origin, run) in self.reader.try_recv(EVENTS_PER_LOOK).runs() {
+            let end = ends.map_or(Timestamp::MAX, |ends| ends[&origin.token]);
+            origin.token = replay_token(self.places[&origin.token]);
+            match run {
+                Ok(messages) => messages.for_each(|message| {
+                    reached = Some(message.timestamp);
+                    if message.timestamp <= end {
+                        encoding.encode(Event::Message(origin, message), client.out);
+                        sent += 1;
+                    }
+                }),
+                Err(mut gap) => {
+                    reached = reached.or(Some(0));
+                    if gap.timestamp > end {
+                        // The feed has what came after the end.
+                        gap = crate::Gap { timestamp: end, missed: None };
+                    }
+                    encoding.encode(Event::Gap(origin, gap), client.out);
+                }
+            }
+        }
+        client.counters().deliveries.add(sent);
+        reached
+    }
+}

@@ -1,0 +1,163 @@
+//! HTTP: publishing, long polls, Server-Sent Events, WebSocket, and the console.
+
+mod channels;
+mod events;
+mod origin;
+mod pages;
+pub(super) mod request;
+mod response;
+mod stamper;
+pub(super) mod websocket;
+
+pub(super) use events::EventFormat;
+pub(super) use origin::{parse_host, parse_origin};
+pub(super) use stamper::Stamper;
+pub(super) use websocket::encode_frame;
+
+use super::failure::{Failure, Outcome, Status};
+use super::protocol::{Client, Cue};
+use channels::{LongPoll, Upload};
+use request::{Framing, Head};
+use response::Responder;
+use std::time::Duration;
+
+/// How long a connection may be idle between requests. Proxies usually give up after 60 seconds,
+/// and should be the first to.
+const KEEP_ALIVE: Duration = Duration::from_secs(75);
+
+pub(super) enum Session {
+    /// Between requests, with so many bytes of the next one's head.
+    Ready(usize),
+    Upload(Box<Upload>),
+    LongPoll(Box<LongPoll>),
+    Events(Box<events::Stream>),
+    WebSocket(Box<websocket::Socket>),
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self::Ready(0)
+    }
+}
+
+/// Ends an exchange whose response has been written.
+fn answered(client: &mut Client<'_>, responder: &Responder) -> Session {
+    client.closing |= !responder.keep_alive;
+    client.set_alarm(Some(KEEP_ALIVE));
+    Session::default()
+}
+
+fn refused(client: &mut Client<'_>, responder: &Responder, failure: &Failure) -> Session {
+    responder.refuse(client.out, failure);
+    answered(client, responder)
+}
+
+impl Session {
+    pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) -> usize {
+        match (&mut *self, cue) {
+            (_, Cue::Opened) => client.set_alarm(Some(client.server.options.request_timeout)),
+            (_, Cue::Input(input)) => return self.receive(client, input),
+            (Self::Events(stream), cue) => stream.act(client, cue),
+            (Self::WebSocket(socket), cue) => socket.act(client, cue),
+            (Self::LongPoll(poll), Cue::News(news)) => *self = poll.end(client, Some(news)),
+            (Self::LongPoll(poll), Cue::Alarm) => *self = poll.end(client, None),
+            (Self::Upload(upload), Cue::Alarm) => upload.check_pace(client),
+            (Self::Ready(0), Cue::Alarm) => client.closing = true,
+            (Self::Ready(_), Cue::Alarm) => {
+                let failure = Status::TooSlow.because("the head took longer than --request-timeout");
+                *self = refused(client, &Responder::default(), &failure);
+            }
+            _ => {}
+        }
+        0
+    }
+
+    fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
+        let mut rest = input;
+        loop {
+            let (used, next) = match self {
+                Self::Ready(searched) => match request::parse_head(rest, *searched) {
+                    Ok(Some(head)) => {
+                        let (body, next) = begin(client, &head, &rest[head.len..]);
+                        (head.len + body, Some(next))
+                    }
+                    Ok(None) => {
+                        if std::mem::replace(searched, rest.len()) == 0 && !rest.is_empty() {
+                            client.set_alarm(Some(client.server.options.request_timeout));
+                        }
+                        (0, None)
+                    }
+                    Err(failure) => (0, Some(refused(client, &Responder::default(), &failure))),
+                },
+                Self::Upload(upload) => upload.receive(client, rest),
+                Self::LongPoll(_) => (0, None),
+                Self::Events(_) => (rest.len(), None),
+                Self::WebSocket(socket) => (socket.receive(client, rest), None),
+            };
+            rest = &rest[used..];
+            let Some(next) = next else { break };
+            *self = next;
+            if rest.is_empty() || client.must_stop() {
+                break;
+            }
+        }
+        input.len() - rest.len()
+    }
+}
+
+/// Acts on a head. Returns how much of `body` that used, and what comes next.
+fn begin(client: &mut Client<'_>, head: &Head<'_>, body: &[u8]) -> (usize, Session) {
+    client.counters().commands.add(1);
+    client.identity().last_command = "http";
+    let origin = origin::allowed(head, &client.server.options);
+    let mut responder = Responder { keep_alive: head.keep_alive, head_only: head.method == "HEAD", origin };
+    let channel = head.path.strip_prefix("/channels/").map(|name| percent_encoding::percent_decode_str(name).into());
+    let checked = check(client, head, &responder);
+    let outcome = match (checked, channel) {
+        (Ok(()), Some(channel)) if head.method == "POST" => channels::publish(client, head, &responder, channel, body),
+        (checked, channel) => {
+            // Only a publish has a use for a body.
+            responder.keep_alive &= head.framing == Framing::Done;
+            checked.and_then(|()| route(client, head, &responder, channel.as_deref())).map(|next| (0, next))
+        }
+    };
+    outcome.unwrap_or_else(|failure| {
+        responder.keep_alive &= head.framing == Framing::Done;
+        (0, refused(client, &responder, &failure))
+    })
+}
+
+fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder) -> Outcome {
+    origin::check_host(head, &client.server.options)?;
+    if responder.origin.is_none() && pages::asset(head.path).is_none() {
+        origin::check_same(head)?;
+    }
+    Ok(())
+}
+
+fn route(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder, channel: Option<&[u8]>) -> Outcome<Session> {
+    let methods = match head.path {
+        _ if channel.is_some() => "GET, POST, OPTIONS",
+        "/events" | "/ws" => "GET, OPTIONS",
+        path if pages::exists(path) => "GET, HEAD, OPTIONS",
+        _ => return Err(Status::NotFound.because("there is no such path; try /, /channels/NAME, /events or /ws")),
+    };
+    match (head.method, head.path, channel) {
+        ("GET", _, Some(channel)) => return channels::poll(client, head, responder, channel),
+        ("GET", "/events", _) => return events::open(client, head, responder),
+        ("GET", "/ws", _) => return websocket::open(client, head),
+        ("GET" | "HEAD", path, _) if pages::exists(path) => pages::serve(client, responder, path)?,
+        ("OPTIONS", ..) => {
+            let headers = format!(
+                "Allow: {methods}\r\nAccess-Control-Allow-Methods: {methods}\r\nAccess-Control-Max-Age: 7200\r\n\
+                 Access-Control-Allow-Headers: Authorization, Cache-Control, Content-Type, Last-Event-ID\r\n\r\n"
+            );
+            responder.begin(client.out, Status::NoContent, &headers);
+        }
+        _ => {
+            let failure = Status::WrongMethod.because(format_args!("the methods here are {methods}"));
+            responder.refuse_with(client.out, &failure, &format!("Allow: {methods}\r\n"));
+        }
+    }
+    Ok(answered(client, responder))
+}

@@ -1,0 +1,78 @@
+//! Keeps the pages of other sites from using a visitor's browser to reach this server.
+
+use super::request::Head;
+use crate::server::Options;
+use crate::server::failure::{Outcome, Status};
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+fn without_port(authority: &str) -> &str {
+    let split = authority.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
+    split.map_or(authority, |(host, _)| host)
+}
+
+fn is_authority(text: &str) -> bool {
+    !without_port(text).is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:[]".contains(&byte))
+}
+
+/// As a browser would send it.
+pub(in crate::server) fn parse_origin(text: &str) -> Result<String, String> {
+    let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    match text.split_once("://") {
+        None if text == "*" => Ok(text),
+        Some((scheme, authority)) if !scheme.is_empty() && is_authority(authority) => {
+            let is_default =
+                [("http", ":80"), ("https", ":443")].contains(&(scheme, &authority[without_port(authority).len()..]));
+            Ok(if is_default { format!("{scheme}://{}", without_port(authority)) } else { text })
+        }
+        _ => {
+            Err("expected a scheme and a host with no path, such as https://example.com or http://localhost:3000"
+                .into())
+        }
+    }
+}
+
+pub(in crate::server) fn parse_host(text: &str) -> Result<String, String> {
+    let text = text.trim().to_ascii_lowercase();
+    is_authority(&text)
+        .then(|| without_port(&text).trim_end_matches('.').into())
+        .ok_or_else(|| "expected a name such as example.com".into())
+}
+
+/// A page can point its own name at this server, and is then of the same origin. It cannot do so with these.
+pub(super) fn check_host(head: &Head<'_>, options: &Options) -> Outcome {
+    let host = without_port(head.host).trim_end_matches('.');
+    let is_expected = host.is_empty()
+        || host.parse::<Ipv4Addr>().is_ok()
+        || host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+            .is_some_and(|host| host.parse::<Ipv6Addr>().is_ok())
+        || host.rsplit('.').next().is_some_and(|last| last.eq_ignore_ascii_case("localhost"))
+        || options.allow_host.iter().any(|allowed| allowed.eq_ignore_ascii_case(host));
+    let refusal =
+        || Status::Forbidden.because(format_args!("the host {host} is not expected; name it with --allow-host"));
+    is_expected.then_some(()).ok_or_else(refusal)
+}
+
+/// The request's origin, if that is another one and is allowed.
+pub(super) fn allowed(head: &Head<'_>, options: &Options) -> Option<Box<str>> {
+    let is_named = |allowed: &String| allowed == "*" || allowed.eq_ignore_ascii_case(head.origin);
+    (!head.origin.is_empty() && options.allow_origin.iter().any(is_named)).then(|| head.origin.into())
+}
+
+/// Passes this server's own pages, and programs that are not browsers.
+pub(super) fn check_same(head: &Head<'_>) -> Outcome {
+    let is_own = match head.fetch_site {
+        // The browser knows better than we do, since a proxy may have changed the host.
+        "same-origin" | "none" => true,
+        "" => {
+            head.origin.is_empty()
+                || head.origin.split_once("://").is_some_and(|(_, host)| host.eq_ignore_ascii_case(head.host))
+        }
+        _ => false,
+    };
+    let origin = if head.origin.is_empty() { "of this page" } else { head.origin };
+    let refusal =
+        || Status::Forbidden.because(format_args!("the origin {origin} is not allowed; name it with --allow-origin"));
+    is_own.then_some(()).ok_or_else(refusal)
+}

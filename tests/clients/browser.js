@@ -1,0 +1,130 @@
+import assert from 'node:assert/strict';
+import { after, test } from 'node:test';
+import { launch, relay, serve, site } from './stage.js';
+
+const browser = await launch();
+after(() => browser.close());
+
+async function start(context, ...flags) {
+  const server = await serve(...flags);
+  context.after(server.stop);
+  return server;
+}
+
+async function open(context, url) {
+  const page = await browser.newPage();
+  context.after(() => page.close());
+  await page.goto(url);
+  await page.evaluate(() => (window.seen = []));
+  return page;
+}
+
+async function sees(page, expected) {
+  await page.waitForFunction((count) => window.seen.length >= count, expected.length);
+  assert.deepEqual(await page.evaluate(() => window.seen.splice(0)), expected);
+}
+
+const followers = {
+  'EventSource on one channel': (url) => new Promise((resolve) => {
+    const source = new EventSource(`${url}/events?channel=a&since=0`);
+    source.onmessage = ({ data }) => window.seen.push(data);
+    source.addEventListener('gap', () => window.seen.push('gap'));
+    source.onopen = resolve;
+  }),
+  'EventSource on two channels': (url) => new Promise((resolve) => {
+    const source = new EventSource(`${url}/events?channel=b&channel=a`);
+    source.onmessage = ({ data }) => window.seen.push(JSON.parse(data).data);
+    source.addEventListener('gap', ({ data }) => JSON.parse(data).channel === 'a' && window.seen.push('gap'));
+    source.onopen = resolve;
+  }),
+  'the module': async (url) => {
+    const { Client } = await import(`${url}/tmq.js`);
+    const client = new Client();
+    client.subscribe('a', { onMessage: ({ data }) => window.seen.push(data), onGap: () => window.seen.push('gap') });
+    await client.publish('other', '');
+  },
+};
+
+for (const [name, follow] of Object.entries(followers)) {
+  test(`${name} resumes after a cut, and is told of a restart`, async (context) => {
+    const origin = await site();
+    const first = await start(context, '--allow-origin', origin);
+    const [link, page] = [await relay(first.port), await open(context, origin)];
+    await page.evaluate(follow, link.url);
+    // The first cut comes before any message.
+    for (const round of ['x', 'y']) {
+      link.cut();
+      for (const n of [1, 2]) await first.post('a', `${round}${n}`);
+      link.port = first.port;
+      await sees(page, [`${round}1`, `${round}2`]);
+      await first.post('a', 'two\nlines');
+      await sees(page, ['two\nlines']);
+    }
+    await first.stop();
+    const second = await start(context, '--allow-origin', origin);
+    await second.post('a', 'after');
+    link.port = second.port;
+    await sees(page, ['gap', 'after']);
+  });
+}
+
+test('the module has bytes, patterns, errors and an end', async (context) => {
+  const server = await start(context, '--max-name', '8');
+  const link = await relay(server.port);
+  const page = await open(context, link.url);
+  await page.evaluate(async () => {
+    const client = new (await import('./tmq.js')).Client();
+    const note = (...what) => window.seen.push(what.join());
+    client.subscribe('a name that is too long', { onError: ({ status }) => note(status) });
+    client.subscribe('gone', { onMessage: () => note('too late') })();
+    client.psubscribe('*', { onMessage: ({ channel, data }) => note(channel, data), onGap: ({ pattern }) => note('gap', pattern) });
+    window.receipt = await client.publish('gone', new Uint8Array([255, 10, 0]));
+  });
+  await sees(page, ['414', 'gone,255,10,0']);
+  assert.equal(await page.evaluate(() => window.receipt.receivers), 1);
+  link.cut();
+  link.port = server.port;
+  await sees(page, ['gap,*']);
+});
+
+test('a page of another origin can neither publish nor subscribe', async (context) => {
+  const server = await start(context);
+  const page = await open(context, await site());
+  const outcomes = await page.evaluate(async (url) => {
+    const attempt = (target) => new Promise((resolve) => {
+      target.onopen = () => resolve('open');
+      target.onerror = () => resolve('refused');
+    });
+    await fetch(`${url}/channels/a`, { method: 'POST', mode: 'no-cors', body: 'by fetch' });
+    return Promise.all([
+      fetch(`${url}/channels/a`).then(() => 'read', () => 'refused'),
+      attempt(new EventSource(`${url}/events?channel=a`)),
+      attempt(new WebSocket(`${url.replace('http', 'ws')}/ws`)),
+    ]);
+  }, server.url);
+  assert.deepEqual(outcomes, ['refused', 'refused', 'refused']);
+  await page.setContent(`<form method="post" action="${server.url}/channels/a"><button name="by" value="form"></button></form>`);
+  const [response] = await Promise.all([page.waitForResponse(/channels/), page.click('button')]);
+  assert.equal(response.status(), 403);
+  assert.deepEqual((await (await fetch(`${server.url}/channels/a`)).json()).messages, []);
+});
+
+test('the console shows history, publishes, and keeps names and payloads text', async (context) => {
+  const server = await start(context);
+  const markup = '<img src=x onerror="seen.push(1)">';
+  await server.post(markup, markup);
+  const page = await open(context, 'about:blank');
+  const trouble = [];
+  page.on('pageerror', (error) => trouble.push(error)).on('console', (line) => trouble.push(line.text()));
+  page.on('request', (request) => request.url().startsWith(server.url) || trouble.push(request.url()));
+  await page.goto(server.url);
+  await page.locator('#channels').getByRole('button', { name: markup }).click();
+  await page.getByLabel('Message', { exact: true }).fill('<b>live</b>');
+  await page.locator('#messages li').waitFor();
+  await page.getByRole('button', { name: 'Publish' }).click();
+  await page.getByText('Sent to 1 subscriber').waitFor();
+  await page.locator('#in').getByText('2 in all').waitFor();
+  assert.deepEqual(await page.locator('#messages span').allTextContents(), [markup, '<b>live</b>']);
+  assert.equal(await page.locator('img, b').count(), 0);
+  assert.deepEqual(trouble, []);
+});

@@ -1,0 +1,92 @@
+//! Server-Sent Events.
+
+use crate::server::*;
+use crate::support::*;
+use crate::web::*;
+use serde_json::json;
+use std::net::TcpStream;
+
+#[test]
+fn no_payload_or_name_forges_a_field_or_an_event() {
+    let server = Server::with_http("");
+    let (mut plain, mut named) =
+        (server.web().events("channel=a%0A%0Aid:+1", ""), server.web().events("channel=a%0A%0Aid:+1&channel=b", ""));
+    for (payload, seen) in [
+        (&b"x\n\nevent: gap\nid: 1\ndata: y"[..], "x\n\nevent: gap\nid: 1\ndata: y"),
+        (b"x\r\rid: 1\r\nretry: 0\n", "x\n\nid: 1\nretry: 0\n"),
+        (b" ", " "),
+        (b"", ""),
+        (b"\xff\xfe", "\u{fffd}\u{fffd}"),
+    ] {
+        let cursor = server.post("a%0A%0Aid:%201", payload);
+        assert_eq!((plain.data(), &plain.last_id), (seen.into(), &cursor));
+        let mut expected = json!({ "channel": "a\n\nid: 1", "cursor": cursor });
+        match str::from_utf8(payload) {
+            Ok(text) => expected["data"] = text.into(),
+            Err(_) => expected["data_base64"] = "//4=".into(),
+        }
+        assert_eq!(named.json(""), expected);
+    }
+}
+
+#[test]
+fn a_stream_that_had_no_message_resumes_and_the_header_beats_the_url() {
+    let server = Server::with_http("");
+    server.post("a", "old");
+    for query in ["channel=a&format=json", "channel=b&channel=a"] {
+        let id = server.web().events(query, "").last_id;
+        server.post("a", "missed");
+        assert_eq!(server.web().events(&format!("{query}&since=0"), &id).json("")["data"], "missed");
+    }
+}
+
+#[test]
+fn a_pattern_comes_back_with_a_gap_and_its_channels_exactly() {
+    let server = Server::with_http("");
+    for query in ["pattern=p*", "pattern=p*&channel=a", "pattern=p*&channel=a&channel=b"] {
+        let mut stream = server.web().events(query, "");
+        let cursor = server.post("p1", "x");
+        assert_eq!(stream.json(""), json!({ "pattern": "p*", "channel": "p1", "cursor": cursor, "data": "x" }));
+        server.post("a", "missed");
+        let mut stream = server.web().events(query, &stream.last_id);
+        assert_eq!(stream.json("gap")["pattern"], "p*");
+        assert!(!query.contains("channel") || stream.json("")["data"] == "missed");
+        server.post("p2", "y");
+        assert_eq!(stream.json("")["channel"], "p2");
+    }
+}
+
+#[test]
+fn heartbeats_keep_every_cursor_fresh() {
+    let server = Server::with_http("--heartbeat 10ms");
+    for query in ["channel=a", "channel=a&channel=b"] {
+        let (mut stream, later) = (server.web().events(query, ""), server.post("other", ""));
+        while stream.last_id.split('.').any(|cursor| *cursor < *later) {
+            assert_eq!(stream.block(), None);
+        }
+    }
+}
+
+#[test]
+fn behind_nginx_events_come_at_once_and_an_idle_stream_stays_open() {
+    let (server, folder, address) =
+        (Server::with_http("--heartbeat 200ms"), tempfile::tempdir().unwrap(), free_address());
+    let paths =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
+    let settings = format!(
+        "daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {paths}
+         server {{ listen {address}; location / {{ proxy_pass http://{}; proxy_read_timeout 2s; }} }} }}",
+        server.http_address()
+    );
+    std::fs::write(folder.path().join("nginx.conf"), settings).unwrap();
+    let _nginx = Process(nginx().args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()).spawn().unwrap());
+    eventually("nginx listens", || TcpStream::connect(address).is_ok());
+    let mut client = Client::connect(address);
+    client.send("GET /events?channel=a HTTP/1.0\r\n\r\n");
+    assert_eq!(client.response().status, 200);
+    let mut stream = EventStream { client, last_id: String::new() };
+    // Three seconds of them, and far too few bytes to fill a buffer before the test gives up.
+    (0..16).for_each(|_| assert_eq!(stream.block(), None));
+    server.post("a", "through");
+    assert_eq!(stream.data(), "through");
+}

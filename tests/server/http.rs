@@ -1,0 +1,214 @@
+//! Publishing and polling over HTTP, and what keeps other sites out.
+
+use crate::server::*;
+use crate::support::*;
+use crate::web::*;
+use serde_json::json;
+use std::process::Command;
+
+#[test]
+fn a_post_is_polled_back_as_text_or_base64() {
+    let server = Server::with_http("");
+    let mut subscriber = server.subscriber("a/b c+");
+    let posted = server.web().http("POST", "/channels/a/b%20c+", "", "é\"\n".as_bytes()).json();
+    assert_eq!((&posted["receivers"], text(&subscriber.payload())), (&json!(1), "é\"\n".into()));
+    let (binary, empty) = (server.post("a%2Fb%20c%2B", b"\xff\0"), server.post("a/b%20c+", ""));
+    let messages = json!([
+        { "cursor": posted["cursor"], "data": "é\"\n" },
+        { "cursor": binary, "data_base64": "/wA=" },
+        { "cursor": empty, "data": "" },
+    ]);
+    assert_eq!(
+        server.get("/channels/a/b%20c+?since=0").json(),
+        json!({ "cursor": empty, "gap": false, "messages": messages })
+    );
+    let page = server.get(&format!("/channels/a/b%20c+?limit=1&since={}", string(&posted["cursor"]))).json();
+    assert_eq!(page, json!({ "cursor": binary, "gap": false, "messages": [messages[1]] }));
+}
+
+#[test]
+fn curl_publishes_in_each_way_and_reuses_its_connection() {
+    let (server, folder) = (Server::with_http(""), tempfile::tempdir().unwrap());
+    let (mut subscriber, url) = (server.subscriber("a"), format!("http://{}/channels/a", server.http_address()));
+    let (file, large) = (folder.path().join("body"), numbered(1, 2, 3_000_000));
+    std::fs::write(&file, &large).unwrap();
+    for header in ["Expect:", "Expect: 100-continue", "Transfer-Encoding: chunked"] {
+        let mut curl = Command::new("curl");
+        curl.args(["-sSfv", "--noproxy", "*", "--expect100-timeout", "60", "-H", header, &url, &url]);
+        let said = succeed(curl.arg("--data-binary").arg(format!("@{}", file.display())));
+        assert!(said.contains("Re-using") && said.matches(r#""receivers":1}"#).count() == 2, "{said}");
+        assert!(subscriber.payload() == large && subscriber.payload() == large);
+    }
+}
+
+#[test]
+fn requests_keep_their_order_however_they_are_cut() {
+    let server = Server::with_http("");
+    let chunked = "POST /channels/a HTTP/1.1\r\nhost: localhost\r\nTRANSFER-ENCODING: Chunked\r\n\r\n\
+                   2;x=y\r\ntw\r\n1\r\no\r\n0\r\nTrailer: z\r\n\r\n";
+    for seed in 0..20 {
+        let (mut random, mut client) = (fastrand::Rng::with_seed(seed), server.web());
+        let since = string(&server.get("/channels/a?since=now").json()["cursor"]);
+        let polls = [
+            http_request("GET", "/channels/b?wait=0.01", "", b""),
+            http_request("GET", &format!("/channels/a?since={since}"), "", b""),
+        ];
+        let all = [&http_request("POST", "/channels/a", "", b"one"), chunked.as_bytes(), &polls.concat()].concat();
+        let mut rest = &all[..];
+        while let Some(piece) =
+            rest.split_off(..random.usize(1..=1 + 20 * seed as usize).min(rest.len())).filter(|it| !it.is_empty())
+        {
+            client.send(piece);
+            std::thread::yield_now();
+        }
+        let [one, two, other, polled] = [(); 4].map(|()| client.response().json());
+        assert_eq!(other["messages"], json!([]));
+        assert_eq!(
+            polled["messages"],
+            json!([{ "cursor": one["cursor"], "data": "one" }, { "cursor": two["cursor"], "data": "two" }])
+        );
+    }
+}
+
+#[test]
+fn bad_requests_get_their_status_and_their_cause() {
+    let server = Server::with_http("--max-message 1kb --max-name 8");
+    let post = |rest: &str| format!("POST /channels/a HTTP/1.1\r\nHost: localhost\r\n{rest}");
+    let get = |target: &str| text(&http_request("GET", target, "", b""));
+    for (request, status, cause) in [
+        (get("/nowhere"), 404, "/events"),
+        (get("/channels/a?since=soon"), 400, "invalid cursor 'soon'"),
+        (get("/channels/a?wait=-1"), 400, "wait"),
+        (get("/channels/a?limit=0"), 400, "limit"),
+        (get("/channels/123456789"), 414, "max-name"),
+        (get("/events"), 400, "channel"),
+        (get("/events?channel=a&since=1.2"), 400, "other channels"),
+        (get("/ws"), 426, "WebSocket"),
+        (get(&format!("/{}", "x".repeat(40_000))), 431, "head"),
+        (text(&http_request("DELETE", "/channels/a", "", b"")), 405, "GET, POST"),
+        ("PING\r\n\r\n".into(), 400, "not an HTTP"),
+        ("GET / HTTP/1.1\r\n\r\n".into(), 400, "Host"),
+        (post("Content-Length: 1025\r\nExpect: 100-continue\r\n\r\n"), 413, "max-message"),
+        (post("Content-Length: 99999999999999999999999\r\n\r\n"), 413, "max-message"),
+        (post("Transfer-Encoding: chunked\r\n\r\n401\r\n"), 413, "max-message"),
+        (post("Transfer-Encoding: chunked\r\n\r\n1\r\nab\r\n"), 400, "chunked"),
+        (post("Transfer-Encoding: chunked\r\n\r\n\r\n"), 400, "chunked"),
+        (post("Transfer-Encoding: gzip\r\n\r\n"), 501, "chunked"),
+        (post("Transfer-Encoding: chunked\r\nContent-Length: 1\r\n\r\n"), 400, "both"),
+        (post("Content-Length: 1\r\nContent-Length: 2\r\n\r\n"), 400, "once"),
+        (post("Content-Length: +1\r\n\r\n"), 400, "number"),
+        (post("Expect: a miracle\r\n\r\n"), 417, "100-continue"),
+    ] {
+        let mut client = server.web();
+        client.send(&request);
+        client.response().is_error(status, cause);
+        assert!(!request.starts_with("POST") || client.is_closed(), "{request}");
+    }
+    assert_eq!(server.get("/channels/a").json()["messages"], json!([]));
+}
+
+#[test]
+fn a_head_or_a_body_that_dawdles_is_given_up() {
+    let server = Server::with_http("--request-timeout 100ms");
+    for start in ["GET / HT", "POST /channels/a HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\nx"] {
+        let mut client = server.web();
+        client.send(start);
+        client.response().is_error(408, "--request-timeout");
+        assert!(client.is_closed());
+    }
+    assert!(server.web().is_closed());
+}
+
+#[test]
+fn other_origins_are_refused_unless_they_are_named() {
+    let server = Server::with_http("--allow-origin HTTPS://App.example:443/");
+    for (method, target) in [
+        ("POST", "/channels/a"),
+        ("GET", "/channels/a"),
+        ("GET", "/events?channel=a"),
+        ("GET", "/ws"),
+        ("OPTIONS", "/events"),
+        ("GET", "/stats"),
+    ] {
+        for headers in
+            ["Origin: https://other.example", "Origin: null", "Origin: http://localhost:1", "Sec-Fetch-Site: same-site"]
+        {
+            let response = server.web().http(method, target, &format!("{headers}\r\n"), b"");
+            response.is_error(403, "--allow-origin");
+            assert_eq!(response.header("Access-Control-Allow-Origin"), None);
+        }
+    }
+    assert_eq!(
+        server.web().http("GET", "/channels/a", "Origin: http://localhost\r\n", b"").json()["messages"],
+        json!([])
+    );
+    let preflight = server.web().http("OPTIONS", "/events?channel=a", "Origin: https://app.example\r\n", b"");
+    assert_eq!((preflight.status, preflight.header("Access-Control-Allow-Origin")), (204, Some("https://app.example")));
+    assert!(preflight.header("Access-Control-Allow-Headers").unwrap().contains("Last-Event-ID"));
+}
+
+#[test]
+fn an_unexpected_host_is_refused() {
+    let server = Server::with_http("--allow-host Queue.example");
+    let get = |host: &str| {
+        server.web().http("GET", "/channels/a", &format!("Host: {host}\r\nSec-Fetch-Site: same-origin\r\n"), b"")
+    };
+    for host in ["localhost:1", "LOCALHOST.", "a.localhost", "127.0.0.1", "[::1]:80", "queue.example:8080"] {
+        assert_eq!(get(host).status, 200, "{host}");
+    }
+    for host in ["other.example", "localhost.example:8080", "127.0.0.1.example"] {
+        get(host).is_error(403, "--allow-host");
+    }
+}
+
+#[test]
+fn no_long_poll_waits_while_a_newer_message_exists() {
+    allow_many_files();
+    let server = Server::with_http("--threads 2");
+    let mut polls: Vec<_> = (0..5000).map(|_| (server.web(), "0".to_string())).collect();
+    let mut publisher = server.connect();
+    for round in 0..4 {
+        for (channel, (client, since)) in polls.iter_mut().enumerate() {
+            client.send(http_request("GET", &format!("/channels/{channel}?since={since}&wait=3600"), "", b""));
+            publisher.send(publish(&channel.to_string(), &[b'0' + round]));
+        }
+        for (client, since) in &mut polls {
+            let (page, _) = (client.response().json(), publisher.reply());
+            assert_eq!(page["messages"], json!([{ "cursor": page["cursor"], "data": round.to_string() }]));
+            *since = string(&page["cursor"]);
+        }
+    }
+}
+
+#[test]
+fn the_figures_show_the_busiest_channels_and_the_slowest_subscribers() {
+    let server = Server::with_http("--threads 2");
+    let mut slow = server.connect();
+    slow.call(&["CLIENT", "SETNAME", "<slow>"]);
+    slow.call(&["SUBSCRIBE", "busy"]);
+    server.post("quiet", "x");
+    (0..20).for_each(|_| _ = server.post("busy", vec![0; 1 << 20]));
+    let stats = server.get("/stats").json();
+    assert_eq!(
+        [&stats["channels"][0]["name"], &stats["channels"][1]["name"], &stats["slowest"][0]["name"]],
+        ["busy", "quiet", "<slow>"]
+    );
+    assert_eq!([&stats["channels"][0]["published"], &stats["figures"]["messages_published_total"]], [20, 21]);
+    eventually("all are counted", || server.get("/stats").json()["figures"]["messages_delivered_total"] == 20);
+}
+
+#[test]
+fn an_idle_stream_or_socket_costs_under_1500_bytes() {
+    allow_many_files();
+    let server = Server::with_http("--threads 1");
+    let before = server.megabytes("VmRSS");
+    let _streams: Vec<_> = (0..3000).map(|_| server.web().events("channel=a", "")).collect();
+    let subscribe = |_| {
+        let mut socket = server.web().websocket("");
+        socket.call(json!({ "type": "subscribe", "channel": "a" }));
+        socket.0.into_inner()
+    };
+    let _sockets: Vec<_> = (0..3000).map(subscribe).collect();
+    let each = (server.megabytes("VmRSS") - before) * 1_048_576.0 / 6000.0;
+    assert!(each < 1500.0, "{each} bytes");
+}

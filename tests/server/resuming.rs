@@ -1,0 +1,177 @@
+//! Cursors, through each protocol that browsers use.
+
+use crate::server::*;
+use crate::support::*;
+use crate::web::*;
+use serde_json::{Value, json};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Way {
+    Poll,
+    Events,
+    Socket,
+}
+
+pub const WAYS: [Way; 3] = [Way::Poll, Way::Events, Way::Socket];
+
+/// Follows channel `a`. Yields each payload, or `gap`.
+pub fn follow(way: Way, server: &Server, since: &str) -> Box<dyn FnMut() -> String + Send> {
+    let mut client = server.web();
+    match way {
+        Way::Poll => {
+            let (mut since, mut seen) = (since.to_string(), VecDeque::new());
+            Box::new(move || {
+                if seen.is_empty() {
+                    let page = client.http("GET", &format!("/channels/a?wait=60&since={since}"), "", b"").json();
+                    seen.extend((page["gap"] == true).then(|| "gap".into()));
+                    seen.extend(page["messages"].as_array().unwrap().iter().map(|message| string(&message["data"])));
+                    since = string(&page["cursor"]);
+                }
+                seen.pop_front().unwrap()
+            })
+        }
+        Way::Events => {
+            let mut stream = client.events("channel=a", since);
+            Box::new(move || Some(stream.event()).map(|it| if it.name.is_empty() { it.data } else { it.name }).unwrap())
+        }
+        Way::Socket => {
+            let mut socket = client.websocket("");
+            assert_eq!(
+                socket.call(json!({ "type": "subscribe", "channel": "a", "since": since }))["type"],
+                "subscribed"
+            );
+            Box::new(move || Some(socket.next()).map(|it| string(it.get("data").unwrap_or(&it["type"]))).unwrap())
+        }
+    }
+}
+
+#[track_caller]
+fn assert_sees(way: Way, server: &Server, since: &str, expected: &[&str]) {
+    let mut next = follow(way, server, since);
+    assert_eq!(expected.iter().map(|_| next()).collect::<Vec<_>>(), expected, "{way:?} since {since}");
+    server.post("a", "next");
+    assert_eq!(next(), "next", "{way:?} since {since}");
+}
+
+#[test]
+fn every_kind_of_cursor_gets_what_it_should_and_then_the_next_message() {
+    for way in WAYS {
+        for case in 0..4 {
+            let server = Server::with_http("");
+            let first: u64 = server.post("a", "one").parse().unwrap();
+            server.post("a", "two");
+            let all = ["gap", "one", "two"];
+            let (since, expected) = [(first + 1, &all[2..]), (0, &all[1..]), (u64::MAX, &all[..]), (1, &all[..])][case];
+            assert_sees(way, &server, &since.to_string(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_restart_or_an_expired_channel_is_a_gap() {
+    for way in WAYS {
+        let before_the_restart = Server::with_http("").post("a", "seen");
+        let server = Server::with_http("--max-age 50ms");
+        assert_sees(way, &server, &before_the_restart, &["gap"]);
+        let seen = server.post("a", "seen");
+        server.post("a", "missed");
+        eventually("the channel is gone", || server.get("/stats").json()["figures"]["channels"] == 0);
+        assert_sees(way, &server, &seen, &["gap"]);
+    }
+}
+
+#[test]
+fn a_long_replay_keeps_the_order_across_channels_and_meets_the_live_stream() {
+    let server = Server::with_http("--threads 2");
+    let messages = |range: std::ops::Range<usize>| {
+        range.map(|n| publish(["a", "b", "c"][n % 7 % 3], format!("{n:200}").as_bytes()))
+    };
+    crate::load::pipeline(&server, messages(0..30_000));
+    let (mut stream, mut socket) =
+        (server.web().events("channel=a&channel=b&channel=c&since=0", ""), server.web().websocket(""));
+    socket.send(["a", "b", "c"].map(|channel| json!({ "type": "subscribe", "channel": channel, "since": 0 })).into());
+    (0..3).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+    std::thread::scope(|scope| {
+        scope.spawn(|| crate::load::pipeline(&server, messages(30_000..60_000)));
+        for n in 0..60_000 {
+            assert!(
+                [stream.json(""), socket.next()].iter().all(|message| message["data"] == format!("{n:200}")),
+                "{n}"
+            );
+        }
+    });
+}
+
+#[test]
+fn subscribers_that_are_dropped_at_random_miss_and_repeat_nothing_while_two_threads_publish() {
+    const CHANNELS: [&str; 2] = ["0", "1"];
+    let (server, done) = (Server::with_http("--threads 2"), AtomicBool::new(false));
+    let (mut random, mut id) = (fastrand::Rng::with_seed(1), server.web().events("channel=0&channel=1", "").last_id);
+    let mut cursors = id.split('.').map(String::from).collect::<Vec<_>>();
+    let check = |message: Value, next: &mut [u64; 2]| {
+        let channel = usize::from(message["channel"] == "1");
+        assert_eq!(message["data"], next[channel].to_string(), "{message}");
+        next[channel] += 1;
+        (channel, string(&message["cursor"]))
+    };
+    std::thread::scope(|scope| {
+        for channel in CHANNELS {
+            let (mut publisher, done) = (server.connect(), &done);
+            scope.spawn(move || {
+                for first in (0..200_000).step_by(5).take_while(|_| !done.load(SeqCst)) {
+                    publisher.send(
+                        (first..first + 5).flat_map(|n| publish(channel, n.to_string().as_bytes())).collect::<Vec<_>>(),
+                    );
+                    (0..5).for_each(|_| _ = publisher.reply());
+                    std::thread::sleep(std::time::Duration::from_micros(200));
+                }
+            });
+        }
+        let (mut by_events, mut by_socket) = ([0; 2], [0; 2]);
+        for _ in 0..500 {
+            let (mut stream, mut socket) =
+                (server.web().events("channel=0&channel=1", &id), server.web().websocket(""));
+            socket.send(
+                [0, 1].map(|at| json!({ "type": "subscribe", "channel": CHANNELS[at], "since": cursors[at] })).into(),
+            );
+            (0..2).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+            for _ in 0..random.usize(..200) {
+                check(stream.json(""), &mut by_events);
+                let (channel, cursor) = check(socket.next(), &mut by_socket);
+                cursors[channel] = cursor;
+            }
+            id = stream.last_id;
+        }
+        done.store(true, SeqCst);
+    });
+}
+
+#[test]
+fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_close_for_redis_clients() {
+    use std::sync::{Arc, Barrier};
+    let engine = engine_with_memory(1 << 20);
+    let flags = ["--listen=0", "--http=0", "--threads=1"].map(String::from);
+    let server = tmq::server::Server::start(&engine, tmq::server::Options::from_flags(&flags).unwrap()).unwrap();
+    let [redis, http] = *server.addresses() else { panic!() };
+    let (mut plain, mut stream, mut socket) =
+        (Client::connect(redis), Client::connect(http).events("channel=a", ""), Client::connect(http).websocket(""));
+    plain.call(&["SUBSCRIBE", "a"]);
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    // A callback holds the loop up, while this thread pushes far more than fits.
+    let barrier = Arc::new(Barrier::new(2));
+    let held = barrier.clone();
+    let _hold = engine.subscribe("hold", tmq::NOW, move |_| (0..2).for_each(|_| _ = held.wait())).unwrap();
+    let mut holder = Client::connect(redis);
+    holder.send(publish("hold", b""));
+    barrier.wait();
+    (0..5000).for_each(|n| _ = engine.push("a", format!("{n:1000}")).unwrap());
+    barrier.wait();
+    let (gap, same) = (stream.json("gap"), socket.next());
+    assert!(same["type"] == "gap" && same["missed"] == gap["missed"]);
+    for n in gap["missed"].as_u64().unwrap()..5000 {
+        assert!(stream.data() == format!("{n:1000}") && socket.next()["data"] == format!("{n:1000}"));
+    }
+    assert!(plain.is_closed());
+}

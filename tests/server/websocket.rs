@@ -1,0 +1,164 @@
+//! WebSocket, through a client that is not ours.
+
+use crate::server::*;
+use crate::support::*;
+use crate::web::*;
+use serde_json::json;
+use std::io::Write;
+use tungstenite::Message;
+use tungstenite::protocol::frame::Frame;
+use tungstenite::protocol::frame::coding::{Data, OpCode};
+
+#[test]
+fn subscribe_publish_and_unsubscribe() {
+    let server = Server::with_http("");
+    let mut socket = server.web().websocket("");
+    let subscribed = socket.call(json!({ "type": "subscribe", "channel": "a", "id": "x" }));
+    assert_eq!(
+        subscribed,
+        json!({ "type": "subscribed", "id": "x", "channel": "a", "cursor": string(&subscribed["cursor"]) })
+    );
+    assert_eq!(
+        socket.call(json!({ "type": "subscribe", "pattern": "?" })),
+        json!({ "type": "subscribed", "pattern": "?" })
+    );
+    let published = socket.call(json!({ "type": "publish", "channel": "a", "data": "é\n", "id": 7 }));
+    let cursor = string(&published["cursor"]);
+    assert_eq!(published, json!({ "type": "published", "id": 7, "cursor": cursor, "receivers": 2 }));
+    assert_eq!(socket.next(), json!({ "type": "message", "channel": "a", "cursor": cursor, "data": "é\n" }));
+    assert_eq!(
+        socket.next(),
+        json!({ "type": "message", "pattern": "?", "channel": "a", "cursor": cursor, "data": "é\n" })
+    );
+    assert_eq!(
+        socket.call(json!({ "type": "unsubscribe", "pattern": "?" })),
+        json!({ "type": "unsubscribed", "pattern": "?" })
+    );
+
+    socket.0.send(Message::binary(&b"{\"type\":\"publish\",\"channel\":\"a\"}\n\xff\n\0"[..])).unwrap();
+    let Message::Binary(frame) = socket.0.read().unwrap() else { panic!("not binary") };
+    assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#) && frame.ends_with(b"\"}\n\xff\n\0"));
+    assert_eq!(socket.call(json!({ "type": "unsubscribe", "channel": "a" }))["type"], "unsubscribed");
+    assert_eq!(server.connect().call(&["PUBLISH", "a", "x"]), "0");
+    socket.0.close(None).unwrap();
+    assert_eq!(socket.0.read().unwrap(), Message::Close(None));
+}
+
+#[test]
+fn frames_of_every_length_arrive_whole() {
+    let server = Server::with_http("");
+    let (mut socket, mut publisher) = (server.web().websocket(""), server.connect());
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    for len in (0..140).chain(65_400..65_540) {
+        let data = ["x", "\""][len % 2].repeat(len);
+        publisher.call(&["PUBLISH", "a", &data]);
+        assert_eq!(socket.next()["data"], data);
+    }
+}
+
+#[test]
+fn a_bad_request_gets_its_cause_and_the_socket_goes_on() {
+    let server = Server::with_http("--max-message 4");
+    let mut socket = server.web().websocket("");
+    for (mut request, status, cause) in [
+        (json!({ "type": "shout" }), 400, "subscribe"),
+        (json!({ "type": "subscribe" }), 400, "channel"),
+        (json!({ "type": "subscribe", "channel": "a", "cursor": "1" }), 400, "since"),
+        (json!({ "type": "subscribe", "channel": "a", "since": 1_798_000_000_000_000_000u64 }), 400, "string"),
+        (json!({ "type": "subscribe", "channel": "a", "since": "x" }), 400, "invalid cursor"),
+        (json!({ "type": "subscribe", "pattern": "a", "since": "0" }), 400, "pattern"),
+        (json!({ "type": "publish", "channel": "a" }), 400, "data"),
+        (json!({ "type": "publish", "channel": "a", "data": "12345" }), 413, "max-message"),
+    ] {
+        request["id"] = cause.into();
+        let error = socket.call(request);
+        assert!(
+            error["status"] == status && error["id"] == cause && string(&error["error"]).contains(cause),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn fragments_with_a_ping_between_them_make_one_message() {
+    let server = Server::with_http("");
+    let (mut subscriber, mut socket, data) = (server.subscriber("a"), server.web().websocket(""), "€".repeat(100_000));
+    let request = json!({ "type": "publish", "channel": "a", "data": data }).to_string().into_bytes();
+    let pieces: Vec<_> = request.chunks(100_000).collect();
+    assert!(pieces.iter().any(|piece| str::from_utf8(piece).is_err()));
+    for (index, piece) in pieces.iter().enumerate() {
+        let kind = if index == 0 { Data::Text } else { Data::Continue };
+        socket
+            .0
+            .send(Message::Frame(Frame::message(piece.to_vec(), OpCode::Data(kind), index + 1 == pieces.len())))
+            .unwrap();
+        socket.0.send(Message::Ping(vec![index as u8].into())).unwrap();
+        assert_eq!(socket.0.read().unwrap(), Message::Pong(vec![index as u8].into()));
+    }
+    assert!(subscriber.payload() == data.as_bytes());
+}
+
+#[test]
+fn bad_frames_close_with_their_code() {
+    let server = Server::with_http("--max-message 1kb");
+    let frame = |first: u8, payload: &[u8]| [&[first, 0x80 | payload.len() as u8, 0, 0, 0, 0], payload].concat();
+    let half_of_too_much = [&[0x01, 0xff][..], &200_000u64.to_be_bytes(), &[0; 200_004]].concat();
+    for (bytes, code) in [
+        (frame(0x80, b"no start"), 1002),
+        ([frame(0x01, b"a"), frame(0x81, b"b")].concat(), 1002),
+        (frame(0x09, b"a ping in parts"), 1002),
+        ([&[0x89, 0xfe, 0, 126][..], &[0; 130]].concat(), 1002),
+        (frame(0xc1, b"reserved bit"), 1002),
+        (frame(0x83, b"reserved opcode"), 1002),
+        (vec![0x81, 0], 1002),
+        (frame(0x88, &[3]), 1002),
+        (frame(0x88, &1005u16.to_be_bytes()), 1002),
+        (frame(0x88, &4000u16.to_be_bytes()), 4000),
+        (frame(0x81, b"\xff"), 1007),
+        ([&[0x82, 0xff][..], &[0xff; 12]].concat(), 1009),
+        ([&half_of_too_much[..], &[0x00], &half_of_too_much[1..14]].concat(), 1009),
+    ] {
+        let mut socket = server.web().websocket("");
+        socket.0.get_mut().write_all(&bytes).unwrap();
+        assert_eq!(socket.close_code(), code, "{:?}", &bytes[..2]);
+    }
+}
+
+#[test]
+fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_history_expires() {
+    const COUNT: u64 = 40;
+    let server = Server::with_http("--threads 2 --max-age 1ms");
+    let payload = |n: u64| format!("{n:08}").repeat(100_000);
+    let dawdle = |slow: bool| std::thread::sleep(std::time::Duration::from_millis(if slow { 40 } else { 0 }));
+    std::thread::scope(|scope| {
+        for slow in [false, true] {
+            let (mut redis, mut socket) = (server.subscriber("a"), server.web().websocket(""));
+            let (mut plain, mut named) =
+                (server.web().events("channel=a", ""), server.web().events("channel=a&channel=b", ""));
+            socket.call(json!({ "type": "subscribe", "channel": "a" }));
+            let all = move || (0..COUNT).inspect(move |_| dawdle(slow)).map(payload);
+            scope.spawn(move || all().for_each(|expected| assert!(text(&redis.payload()) == expected)));
+            scope.spawn(move || all().for_each(|expected| assert!(plain.data() == expected)));
+            scope.spawn(move || all().for_each(|expected| assert!(named.json("")["data"] == expected)));
+            scope.spawn(move || {
+                let (mut expected, mut pongs) = (all().peekable(), 0);
+                while pongs < COUNT {
+                    match socket.0.read().unwrap() {
+                        Message::Pong(_) => pongs += 1,
+                        Message::Text(object) if object.contains("heartbeat") => {}
+                        message => {
+                            assert!(
+                                message
+                                    .to_text()
+                                    .unwrap()
+                                    .ends_with(&format!(r#""data":"{}"}}"#, expected.next().unwrap()))
+                            );
+                            socket.0.send(Message::Ping(Vec::new().into())).unwrap();
+                        }
+                    }
+                }
+            });
+        }
+        (0..COUNT).for_each(|n| _ = server.post("a", payload(n)));
+    });
+}

@@ -1,0 +1,196 @@
+//! Plain clients for HTTP and Server-Sent Events, and tungstenite's for WebSocket.
+#![allow(dead_code)]
+
+use crate::server::{Client, Server};
+use crate::support::text;
+use serde_json::Value;
+use std::io::{BufRead, Read};
+use std::net::{SocketAddr, TcpStream};
+use tungstenite::{Message, WebSocket};
+
+pub struct Response {
+    pub status: u16,
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+impl Response {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        assert_eq!(self.header("Content-Type"), Some("application/json"));
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn is_error(&self, status: u16, cause: &str) {
+        assert!(
+            self.status == status && string(&self.json()["error"]).contains(cause),
+            "{}{}",
+            self.head,
+            text(&self.body)
+        );
+    }
+}
+
+#[track_caller]
+pub fn string(value: &Value) -> String {
+    value.as_str().unwrap_or_else(|| panic!("not a string: {value}")).into()
+}
+
+/// Each of `headers` ends with CRLF.
+pub fn http_request(method: &str, target: &str, headers: &str, body: &[u8]) -> Vec<u8> {
+    let host = if headers.contains("Host:") { "" } else { "Host: localhost\r\n" };
+    let head = format!("{method} {target} HTTP/1.1\r\n{host}{headers}Content-Length: {}\r\n\r\n", body.len());
+    [head.as_bytes(), body].concat()
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct ServerEvent {
+    /// Empty for a plain message.
+    pub name: String,
+    pub data: String,
+}
+
+pub struct EventStream {
+    pub client: Client,
+    /// What a browser would come back with.
+    pub last_id: String,
+}
+
+impl EventStream {
+    /// Reads up to the next empty line.
+    pub fn block(&mut self) -> Option<ServerEvent> {
+        let (mut name, mut data, mut line) = (String::new(), Vec::new(), String::new());
+        loop {
+            line.clear();
+            assert!(
+                self.client.0.read_line(&mut line).unwrap() > 0 && !line.contains('\r'),
+                "the stream ended: {line:?}"
+            );
+            match line.trim_end_matches('\n').split_once(": ") {
+                Some(("id", id)) => self.last_id = id.into(),
+                Some(("event", event)) => name = event.into(),
+                Some(("data", more)) => data.push(more.to_string()),
+                _ if line == "\n" => return (!data.is_empty()).then(|| ServerEvent { name, data: data.join("\n") }),
+                _ => assert!(line == ":\n" || line.starts_with("retry: "), "{line:?}"),
+            }
+        }
+    }
+
+    pub fn event(&mut self) -> ServerEvent {
+        std::iter::repeat_with(|| self.block()).flatten().next().unwrap()
+    }
+
+    #[track_caller]
+    pub fn data(&mut self) -> String {
+        let event = self.event();
+        assert_eq!(event.name, "", "{event:?}");
+        event.data
+    }
+
+    #[track_caller]
+    pub fn json(&mut self, name: &str) -> Value {
+        let event = self.event();
+        assert_eq!(event.name, name, "{event:?}");
+        serde_json::from_str(&event.data).unwrap()
+    }
+}
+
+pub struct Socket(pub WebSocket<TcpStream>);
+
+impl Socket {
+    pub fn send(&mut self, request: Value) {
+        self.0.send(Message::text(request.to_string())).unwrap();
+    }
+
+    /// The next object that is not a heartbeat.
+    #[track_caller]
+    pub fn next(&mut self) -> Value {
+        let object: Value = serde_json::from_str(self.0.read().unwrap().to_text().unwrap()).unwrap();
+        if object["type"] == "heartbeat" { self.next() } else { object }
+    }
+
+    #[track_caller]
+    pub fn call(&mut self, request: Value) -> Value {
+        self.send(request);
+        self.next()
+    }
+
+    /// The code with which the server closes next.
+    #[track_caller]
+    pub fn close_code(&mut self) -> u16 {
+        match self.0.read().unwrap() {
+            Message::Close(Some(frame)) => frame.code.into(),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+impl Client {
+    #[track_caller]
+    pub fn response(&mut self) -> Response {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            assert!(self.0.read_line(&mut head).unwrap() > 0, "closed after {head:?}");
+        }
+        let mut response = Response { status: head[9..12].parse().unwrap(), head, body: Vec::new() };
+        response.body.resize(response.header("Content-Length").map_or(0, |len| len.parse().unwrap()), 0);
+        self.0.read_exact(&mut response.body).unwrap();
+        response
+    }
+
+    #[track_caller]
+    pub fn http(&mut self, method: &str, target: &str, headers: &str, body: &[u8]) -> Response {
+        self.send(http_request(method, target, headers, body));
+        self.response()
+    }
+
+    /// Opens a stream, and reads its first id.
+    #[track_caller]
+    pub fn events(mut self, query: &str, last_id: &str) -> EventStream {
+        let headers = if last_id.is_empty() { String::new() } else { format!("Last-Event-ID: {last_id}\r\n") };
+        let response = self.http("GET", &format!("/events?{query}"), &headers, b"");
+        assert_eq!(response.header("Content-Type"), Some("text/event-stream"), "{}", text(&response.body));
+        let mut stream = EventStream { client: self, last_id: last_id.into() };
+        assert_eq!(stream.block(), None);
+        stream
+    }
+
+    pub fn websocket(self, query: &str) -> Socket {
+        Socket(tungstenite::client(format!("ws://localhost/ws?{query}"), self.0.into_inner()).unwrap().0)
+    }
+
+    /// Whether the server closes with nothing more to say.
+    pub fn is_closed(&mut self) -> bool {
+        self.0.read(&mut [0]).map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |len| len == 0)
+    }
+}
+
+impl Server {
+    pub fn with_http(flags: &str) -> Self {
+        Self::start(&format!("--http 127.0.0.1:0 {flags}"))
+    }
+
+    pub fn http_address(&self) -> SocketAddr {
+        self.address_of("http")
+    }
+
+    pub fn web(&self) -> Client {
+        Client::connect(self.http_address())
+    }
+
+    #[track_caller]
+    pub fn get(&self, target: &str) -> Response {
+        self.web().http("GET", target, "", b"")
+    }
+
+    /// Returns the cursor.
+    #[track_caller]
+    pub fn post(&self, channel: &str, body: impl AsRef<[u8]>) -> String {
+        string(&self.web().http("POST", &format!("/channels/{channel}"), "", body.as_ref()).json()["cursor"])
+    }
+}
