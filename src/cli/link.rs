@@ -3,29 +3,55 @@
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileTypeExt;
+use std::path::PathBuf;
 use std::time::Duration;
+use tmq::server::Secret;
 
 #[derive(clap::Args, Clone)]
 pub(crate) struct Address {
-    /// The server: HOST:PORT, a port, or the path of a Unix socket
+    /// The server: HOST:PORT, a port, rediss://HOST:PORT for TLS, or the path of a Unix socket
     #[arg(long, short, env = "TMQ_SERVER", value_name = "ADDR", default_value = "127.0.0.1:6379")]
     server: String,
+    /// The server's password, or a token
+    #[arg(long, env = "TMQ_PASSWORD", hide_env_values = true, allow_hyphen_values = true)]
+    password: Option<Secret>,
+    /// A file with that
+    #[arg(long, env = "TMQ_PASSWORD_FILE", value_name = "PATH")]
+    password_file: Option<PathBuf>,
 }
+
+type Halves = (Box<dyn Read>, Box<dyn Write + Send>);
 
 impl Address {
     pub(crate) fn connect(&self) -> io::Result<(Requests, Replies)> {
-        let socket = self.open().map_err(|error| {
+        if self.server.contains("://") && self.server.contains('@') {
+            return Err(io::Error::new(REFUSED, "give the password with --password, not in the address"));
+        }
+        let (reader, writer) = self.open().map_err(|error| {
             io::Error::new(error.kind(), format!("cannot connect to {}: {error}", self.server.trim()))
         })?;
-        Ok((
-            Requests(BufWriter::with_capacity(1 << 16, socket.try_clone()?)),
-            Replies(BufReader::with_capacity(1 << 16, socket)),
-        ))
+        let mut requests = Requests(BufWriter::with_capacity(1 << 16, writer));
+        let mut replies = Replies(BufReader::with_capacity(1 << 16, reader));
+        if let Some(password) = Secret::read(self.password.as_ref(), self.password_file.as_deref(), "--password")? {
+            requests.send(&[b"AUTH", b"default", password.as_bytes()])?;
+            replies.read()?;
+        }
+        Ok((requests, replies))
     }
 
-    fn open(&self) -> io::Result<Socket> {
+    fn open(&self) -> io::Result<Halves> {
         let text = self.server.trim();
-        let text = text.strip_prefix("redis://").map_or(text, |rest| rest.split('/').next().unwrap_or(rest));
+        let url = text.split_once("://").filter(|(scheme, _)| matches!(*scheme, "redis" | "rediss"));
+        let (scheme, text) = url.map_or(("", text), |(scheme, rest)| (scheme, rest.split('/').next().unwrap_or(rest)));
+        let socket = Self::socket(text)?;
+        if scheme != "rediss" {
+            return Ok((Box::new(socket.try_clone()?), Box::new(socket)));
+        }
+        let (reader, writer) = crate::tls::connect(socket, text.rsplit_once(':').map_or(text, |(host, _)| host))?;
+        Ok((Box::new(reader), Box::new(writer)))
+    }
+
+    fn socket(text: &str) -> io::Result<Socket> {
         if text.contains('/') || std::fs::metadata(text).is_ok_and(|file| file.file_type().is_socket()) {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
             return socket.connect(&SockAddr::unix(text.trim_start_matches("unix://"))?).map(|()| socket);
@@ -39,7 +65,7 @@ impl Address {
     }
 }
 
-pub(crate) struct Requests(pub(crate) BufWriter<Socket>);
+pub(crate) struct Requests(pub(crate) BufWriter<Box<dyn Write + Send>>);
 
 impl Requests {
     /// It is sent with the next flush.
@@ -57,7 +83,7 @@ impl Requests {
     }
 }
 
-pub(crate) struct Replies(BufReader<Socket>);
+pub(crate) struct Replies(BufReader<Box<dyn Read>>);
 
 /// The kind of error that stands for the server's refusal, which trying again would not change.
 pub(crate) const REFUSED: io::ErrorKind = io::ErrorKind::InvalidInput;

@@ -2,13 +2,14 @@
 
 mod link;
 mod publish;
+mod serve;
 mod subscribe;
+mod tls;
+mod token;
 
 use clap::Parser;
 use std::io::Write;
 use std::process::ExitCode;
-use tmq::Engine;
-use tmq::server::{EngineOptions, Options, Server};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -17,29 +18,13 @@ type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 #[command(name = "tmq", version)]
 enum Command {
     /// Run the server
-    Serve {
-        #[command(flatten)]
-        server: Options,
-        #[command(flatten)]
-        engine: EngineOptions,
-    },
+    Serve(Box<serve::Arguments>),
     /// Publish a message, or each line of standard input
     Pub(publish::Arguments),
     /// Print the messages of channels, one on each line
     Sub(subscribe::Arguments),
-}
-
-fn serve(options: Options, engine: EngineOptions) -> Outcome {
-    env_logger::Builder::new().filter_level(log::LevelFilter::Info).format_target(false).init();
-    let mut server = Server::start(&Engine::new(engine.into())?, options)?;
-    log::info!(
-        "tmq {} with {} threads, listening on {}",
-        env!("CARGO_PKG_VERSION"),
-        server.threads(),
-        server.urls().join(" ")
-    );
-    server.wait();
-    Err("the server has stopped".into())
+    /// Print a token that lets a client publish or subscribe
+    Token(token::Arguments),
 }
 
 /// Unlike `eprintln`, it does not panic if nobody reads.
@@ -49,7 +34,8 @@ fn complain(text: impl std::fmt::Display) {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve { server, engine } => serve(server, engine),
+        Command::Serve(arguments) => serve::run(*arguments),
+        Command::Token(arguments) => token::run(arguments),
         Command::Pub(arguments) => publish::run(arguments),
         Command::Sub(arguments) => subscribe::run(arguments),
     };

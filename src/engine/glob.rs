@@ -1,4 +1,7 @@
-//! Redis's glob rules, on bytes, without recursion. A match takes at most pattern × name steps.
+//! Redis's glob rules, on bytes, without recursion.
+//!
+//! Stars cut a pattern into stretches. The first and the last have only one place in a name. Each of
+//! the others takes the earliest that it can, which never spoils a later one's chances.
 
 /// Whether `name` matches `pattern`, as for [`Topic::Pattern`](crate::Topic::Pattern).
 pub fn matches(pattern: &[u8], name: &[u8]) -> bool {
@@ -6,45 +9,83 @@ pub fn matches(pattern: &[u8], name: &[u8]) -> bool {
         // As in Redis, even `*` does not match the empty name.
         return pattern.is_empty();
     }
-    let (mut pattern, mut name) = (pattern, name);
-    // Where to try again if the latest star must take one more byte. Earlier stars never need to.
-    let mut retry = None;
-    while let Some((&byte, rest)) = name.split_first() {
-        if let [b'*', after @ ..] = pattern {
-            if after.is_empty() {
-                return true;
-            }
-            (pattern, retry) = (after, Some((after, rest)));
-        } else if let Some(after) = match_one(pattern, byte) {
-            (pattern, name) = (after, rest);
-        } else if let Some((after_star, from)) = retry {
-            (pattern, name) = (after_star, from);
-            retry = Some((after_star, from.get(1..).unwrap_or_default()));
-        } else {
-            return false;
+    let Some((mut pattern, mut name)) = match_start(pattern, name) else { return false };
+    while let [b'*', after @ ..] = pattern {
+        let (stretch, width);
+        (stretch, width, pattern) = next_stretch(after);
+        let Some(latest) = name.len().checked_sub(width) else { return false };
+        let is_at = |&start: &usize| match_start(stretch, &name[start..]).is_some();
+        let start = match pattern {
+            [] => Some(latest).filter(is_at),
+            _ if is_literal(stretch) => memchr::memmem::find(name, stretch),
+            _ => (0..=latest).find(is_at),
+        };
+        let Some(start) = start else { return false };
+        name = &name[start + width..];
+    }
+    name.is_empty()
+}
+
+/// The most steps that [`glob_matches`](crate::glob_matches) takes for each byte of a name, beyond the
+/// first. It is 0 unless the pattern has `?`, `[` or `\` between two stars.
+pub fn cost(pattern: &[u8]) -> usize {
+    let (mut rest, mut cost) = (next_stretch(pattern).2, 0);
+    while let [b'*', after @ ..] = rest {
+        let stretch;
+        (stretch, _, rest) = next_stretch(after);
+        if !rest.is_empty() && !is_literal(stretch) {
+            cost = cost.max(stretch.len());
         }
     }
-    pattern.iter().all(|&byte| byte == b'*')
+    cost
 }
 
-/// The rest of `pattern`, if its first element matches `byte`.
-fn match_one(pattern: &[u8], byte: u8) -> Option<&[u8]> {
+/// Whether every name that `inner` matches is sure to match `outer`. It may say no where the answer is yes.
+pub fn covers(outer: &[u8], inner: &[u8]) -> bool {
+    let prefix = literal_prefix(outer);
+    outer == inner
+        || (is_literal(inner) && matches(outer, inner))
+        || (&outer[prefix.len()..] == b"*" && literal_prefix(inner).starts_with(prefix))
+}
+
+/// Matches up to the first star. Returns what is left of both.
+#[inline]
+fn match_start<'p, 'n>(mut pattern: &'p [u8], mut name: &'n [u8]) -> Option<(&'p [u8], &'n [u8])> {
+    while !matches!(pattern, [] | [b'*', ..]) {
+        let (true, rest) = match_one(pattern, *name.split_off_first()?) else { return None };
+        pattern = rest;
+    }
+    Some((pattern, name))
+}
+
+/// The pattern up to its first star, how many bytes that matches, and the rest.
+fn next_stretch(pattern: &[u8]) -> (&[u8], usize, &[u8]) {
+    let (mut rest, mut width) = (pattern, 0);
+    while !matches!(rest, [] | [b'*', ..]) {
+        (rest, width) = (match_one(rest, 0).1, width + 1);
+    }
+    (&pattern[..pattern.len() - rest.len()], width, rest)
+}
+
+/// Whether the first element of `pattern` matches `byte`, and the rest.
+#[inline]
+fn match_one(pattern: &[u8], byte: u8) -> (bool, &[u8]) {
     match pattern {
-        [] => None,
-        [b'?', rest @ ..] => Some(rest),
+        [] => (false, pattern),
+        [b'?', rest @ ..] => (true, rest),
         [b'[', b'^', class @ ..] => match_class(class, byte, false),
         [b'[', class @ ..] => match_class(class, byte, true),
-        [b'\\', literal, rest @ ..] | [literal, rest @ ..] => (*literal == byte).then_some(rest),
+        [b'\\', literal, rest @ ..] | [literal, rest @ ..] => (*literal == byte, rest),
     }
 }
 
-fn match_class(mut class: &[u8], byte: u8, wanted: bool) -> Option<&[u8]> {
+fn match_class(mut class: &[u8], byte: u8, wanted: bool) -> (bool, &[u8]) {
     let mut found = false;
     loop {
         let (hit, rest) = match class {
             [b'\\', literal, rest @ ..] => (*literal == byte, rest),
-            [] => return (found == wanted).then_some(class),
-            [b']', rest @ ..] => return (found == wanted).then_some(rest),
+            [] => return (found == wanted, class),
+            [b']', rest @ ..] => return (found == wanted, rest),
             // Redis compares C `char`s, which are signed where it is mostly run.
             [from, b'-', to, rest @ ..] => {
                 let (from, to) = (*from as i8, *to as i8);
@@ -55,6 +96,10 @@ fn match_class(mut class: &[u8], byte: u8, wanted: bool) -> Option<&[u8]> {
         found |= hit;
         class = rest;
     }
+}
+
+fn is_literal(pattern: &[u8]) -> bool {
+    !pattern.iter().any(is_special)
 }
 
 fn is_special(byte: &u8) -> bool {
@@ -102,12 +147,17 @@ mod tests {
     }
 
     #[test]
+    fn only_wildcards_between_stars_cost() {
+        assert_eq!(["a?b*[cd]", "*abc*", "*a?*b[cd]*", "[*]?[*]"].map(|glob| cost(glob.as_bytes())), [0, 0, 5, 0]);
+    }
+
+    #[test]
     fn many_stars_do_not_take_exponential_time() {
         assert!(!matches(("a*".repeat(500) + "b").as_bytes(), &[b'a'; 4096]));
     }
 
     #[test]
-    fn every_match_has_the_literal_ends() {
+    fn every_match_has_the_literal_ends_and_matches_what_covers_it() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut text = |alphabet: &[u8]| -> Vec<u8> {
             (0..random.usize(..6)).map(|_| alphabet[random.usize(..alphabet.len())]).collect()
@@ -117,6 +167,8 @@ mod tests {
             let (pattern, name) = (text(b"ab**?[]^-\\"), text(b"aabb*]\\"));
             if matches(&pattern, &name) {
                 assert!(name.starts_with(literal_prefix(&pattern)) && name.ends_with(literal_suffix(&pattern)));
+                let outer = text(b"aab**?\\");
+                assert!(!covers(&outer, &pattern) || matches(&outer, &name));
                 matched += 1;
             }
         }

@@ -34,7 +34,7 @@ pub use callback::Subscription;
 pub use config::Config;
 pub use error::{Error, Limit, Result};
 pub use event::{Event, Gap, Message, NOW, OLDEST, Origin, Timestamp, Token};
-pub use glob::matches as glob_matches;
+pub use glob::{cost as glob_cost, covers as glob_covers, matches as glob_matches};
 pub use handle::ChannelHandle;
 pub use name::{Name, Namespace, Topic};
 pub use push::Receipt;

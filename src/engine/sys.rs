@@ -65,3 +65,11 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     // SAFETY: the pointer outlives the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG, 1) };
 }
+
+/// Whether the peer has yet to acknowledge some of what was written to a socket.
+#[cfg(feature = "server")]
+pub(crate) fn has_unacknowledged(socket: &impl std::os::fd::AsRawFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`, and the pointer is valid for that.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) == 0 && bytes > 0 }
+}

@@ -4,8 +4,9 @@
 //! costs no memory beyond a page, however slow it is. Once near the end, it joins the loop's shared
 //! feeds, learns exactly where they begin, and reads on to there.
 
+use super::client::Client;
 use super::failure::Outcome;
-use super::protocol::{Client, Encoding};
+use super::protocol::Encoding;
 use crate::{Event, Reader, Timestamp, Token, Topic};
 use foldhash::HashMap;
 

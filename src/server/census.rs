@@ -3,9 +3,9 @@
 //! A connection belongs to its loop, so each loop is asked and the asker waits. While it waits it
 //! answers others' inquiries, so two that ask at once do not wait for each other.
 
+use super::client::{Client, Identity};
 use super::connection::{Connection, Phase};
 use super::fanout::{Fanout, Loss};
-use super::protocol::{Client, Identity};
 use super::shared::Mail;
 use slab::Slab;
 use std::cmp::Reverse;
@@ -90,12 +90,17 @@ impl Client<'_> {
         describe(&self.connections[self.key], self.fanout.lag(self.key))
     }
 
-    /// The connections that pass `filter`, by id. Fails if a loop does not answer.
+    /// The connections that pass `filter`, by id. Only an admin finds others than itself. Fails if a loop does not answer.
     pub(super) fn find(
         &mut self,
         purpose: Purpose,
         filter: impl Fn(&Description) -> bool + Send + Sync + 'static,
     ) -> Option<Vec<Description>> {
+        if !self.rights().is_admin {
+            let found = Vec::from_iter(Some(self.describe()).filter(filter));
+            self.closing |= purpose == Purpose::Close && !found.is_empty();
+            return Some(found);
+        }
         let (answers, received) = mpsc::channel();
         let inquiry = Inquiry { filter: Arc::new(filter), purpose, asker: self.id(), answers };
         self.server.doors.iter().for_each(|door| door.send(Mail::Inquiry(inquiry.clone())));

@@ -1,15 +1,19 @@
 //! One socket, and what is known of its state.
 
-use super::protocol::{Identity, Protocol, Session};
+use super::access::Rights;
+use super::client::Identity;
+use super::protocol::{Protocol, Session};
 use super::wire::Wire;
 use crate::Subscription;
 use std::io;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub(super) struct Connection {
     pub(super) wire: Wire,
     pub(super) id: u64,
     pub(super) identity: Identity,
+    pub(super) rights: Arc<Rights>,
     /// `None` during its turn, and once the connection is closing.
     pub(super) session: Option<Session>,
     /// Input that the session has not used yet. An idle connection has none.
@@ -30,12 +34,30 @@ pub(super) struct Connection {
     /// The spell of congestion in which it last published, and how many bytes.
     pub(super) published: (u64, usize),
     pub(super) wait: Option<Wait>,
-    /// Its session's alarm or, once it is closing, the end of its time.
-    pub(super) deadline: Option<Instant>,
+    /// By `Timer`.
+    pub(super) deadlines: [Option<Instant>; 2],
+    /// What its buffers were last counted as, in the loop's budget.
+    pub(super) held: Held,
     pub(super) opened: Instant,
     /// When it last sent something, and when it was last sent something.
     pub(super) active: Instant,
     pub(super) written: Instant,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    /// Its session's alarm or, once it is closing, the end of its time.
+    Alarm,
+    /// The end of its token, or of its time to authenticate.
+    Expiry,
+}
+
+/// Bytes in buffers that are one connection's alone.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Held {
+    /// Of requests that are not complete.
+    pub(super) input: usize,
+    pub(super) output: usize,
 }
 
 pub(super) struct Wait {
@@ -54,11 +76,12 @@ pub(super) enum Phase {
 }
 
 impl Connection {
-    pub(super) fn new(wire: Wire, protocol: Protocol, id: u64, now: Instant) -> Self {
+    pub(super) fn new(wire: Wire, protocol: Protocol, id: u64, rights: Arc<Rights>, now: Instant) -> Self {
         Self {
             wire,
             id,
             identity: Identity::default(),
+            rights,
             session: Some(Session::new(protocol)),
             unused: Vec::new(),
             phase: Phase::Open,
@@ -70,7 +93,8 @@ impl Connection {
             awaits_drain: false,
             published: (0, 0),
             wait: None,
-            deadline: None,
+            deadlines: [None; 2],
+            held: Held::default(),
             opened: now,
             active: now,
             written: now,
@@ -91,6 +115,7 @@ impl Connection {
             read => read.unwrap_or(0),
         };
         self.at_end = len == 0;
+        self.peer_closed |= self.wire.has_ended();
         // A short read has emptied the socket, and saves the call that would say so.
         self.readable = len == buffer.len() || (self.peer_closed && !self.at_end);
         len

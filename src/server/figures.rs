@@ -21,6 +21,10 @@ pub(super) fn figures(server: &Shared) -> Vec<Figure> {
         ("sent_bytes_total", "Bytes written to clients", sum(|of| &of.bytes_out)),
         ("connections_total", "Connections accepted", server.accepted.load(Relaxed)),
         ("slow_subscribers_total", "Subscribers closed for falling behind", sum(|of| &of.slow_subscribers)),
+        ("refusals_total", "Requests refused for their credentials, origin or number", sum(|of| &of.refusals)),
+        ("refused_connections_total", "Connections refused because of max-connections", sum(|of| &of.turned_away)),
+        ("shed_connections_total", "Connections closed to stay within max-buffers", sum(|of| &of.shed)),
+        ("panics_total", "Connections closed because serving them panicked", sum(|of| &of.panics)),
         ("connections", "Open connections", sum(|of| &of.connections)),
         ("subscribers", "Connections with a subscription", sum(|of| &of.subscribed)),
         ("long_polls", "Connections that wait in a poll", sum(|of| &of.waiting)),
@@ -28,6 +32,8 @@ pub(super) fn figures(server: &Shared) -> Vec<Figure> {
         ("history_messages", "Messages that can be replayed", stats.messages),
         ("history_bytes", "Memory that counts against max-memory", stats.bytes as u64),
         ("history_limit_bytes", "max-memory", server.engine.config().max_memory as u64),
+        ("buffer_bytes", "Memory that counts against max-buffers", sum(|of| &of.buffered)),
+        ("buffer_limit_bytes", "max-buffers", (server.buffer_share * server.doors.len()) as u64),
         ("resident_bytes", "Resident memory of the process", resident_bytes()),
     ]
 }

@@ -1,6 +1,7 @@
 //! The protocol of Janus, also called hotwheels. A client's frames end with byte 0, the server's with byte 1.
 
-use super::protocol::{Client, Cue, Encoding};
+use super::client::Client;
+use super::protocol::{Cue, Encoding};
 use crate::{Message, Origin, Timestamp};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::Deserialize;
@@ -81,7 +82,8 @@ impl Session {
             Cue::Input(input) => {
                 return self.receive(client, input).unwrap_or_else(|cause| {
                     // The protocol has no way to say why.
-                    log::warn!(
+                    log_limited!(
+                        Warn,
                         "closing Janus client {}: {}",
                         client.describe().peer,
                         cause.to_string().escape_debug().take(200).collect::<String>()
@@ -90,7 +92,7 @@ impl Session {
                     0
                 });
             }
-            Cue::News(_) | Cue::Drained => {}
+            Cue::News(_) | Cue::Drained | Cue::Ending(_) => {}
         }
         0
     }

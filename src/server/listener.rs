@@ -21,8 +21,15 @@ pub(super) struct Listener {
     pub(super) socket: Socket,
     pub(super) protocol: Protocol,
     pub(super) address: SockAddr,
+    pub(super) has_tls: bool,
     /// A Unix socket's file, and its inode.
     file: Option<(PathBuf, u64)>,
+}
+
+pub(super) struct Arrival {
+    pub(super) socket: Socket,
+    pub(super) protocol: Protocol,
+    pub(super) has_tls: bool,
 }
 
 /// `flag` is the option that changes the address.
@@ -70,23 +77,24 @@ impl Listener {
     fn listen(socket: Socket, address: &SockAddr, protocol: Protocol) -> io::Result<Self> {
         socket.bind(address)?;
         socket.listen(i32::MAX)?;
-        Ok(Self { address: socket.local_addr()?, socket, protocol, file: None })
+        Ok(Self { address: socket.local_addr()?, socket, protocol, has_tls: false, file: None })
     }
 
     pub(super) fn url(&self) -> String {
+        let secure = if self.has_tls { "s" } else { "" };
         match (self.address.as_socket(), self.protocol) {
-            (Some(address), Protocol::Redis) => format!("redis://{address}"),
-            (Some(address), Protocol::Http) => format!("http://{address}"),
+            (Some(address), Protocol::Redis) => format!("redis{secure}://{address}"),
+            (Some(address), Protocol::Http) => format!("http{secure}://{address}"),
             (Some(address), Protocol::Janus) => format!("janus://{address}"),
             (None, _) => format!("unix://{}", self.file.as_ref().map_or(Path::new(""), |file| &file.0).display()),
         }
     }
 
     /// The next connection, if one is waiting.
-    fn accept(&self) -> io::Result<Option<Socket>> {
+    fn accept(&self) -> io::Result<Option<Arrival>> {
         loop {
             match self.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
-                Ok((socket, _)) => return Ok(Some(socket)),
+                Ok((socket, _)) => return Ok(Some(Arrival { socket, protocol: self.protocol, has_tls: self.has_tls })),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted) => {
                 }
@@ -120,7 +128,7 @@ impl Acceptor {
     }
 
     /// Takes some of the connections that are waiting, if that is due.
-    pub(super) fn accept(&mut self, now: Instant) -> Vec<(Socket, Protocol)> {
+    pub(super) fn accept(&mut self, now: Instant) -> Vec<Arrival> {
         let mut accepted = Vec::new();
         if self.due.take_if(|due| *due <= now).is_none() {
             return accepted;
@@ -128,11 +136,10 @@ impl Acceptor {
         for listener in &self.listeners {
             let before = accepted.len();
             let mut sockets = std::iter::from_fn(|| listener.accept().transpose()).take(ACCEPTS_PER_TURN);
-            let outcome =
-                sockets.try_for_each(|socket| socket.map(|socket| accepted.push((socket, listener.protocol))));
+            let outcome = sockets.try_for_each(|socket| socket.map(|socket| accepted.push(socket)));
             if let Err(error) = outcome {
                 if !std::mem::replace(&mut self.failing, true) {
-                    log::warn!("cannot accept connections for now: {error}");
+                    log_limited!(Warn, "cannot accept connections for now: {error}");
                 }
                 self.due = Some(now + ACCEPT_RETRY);
                 return accepted;

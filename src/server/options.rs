@@ -1,5 +1,6 @@
 //! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
 
+use super::AccessOptions;
 use super::http::{parse_host, parse_origin};
 use crate::Config;
 use clap::{Args, Command, FromArgMatches};
@@ -36,7 +37,7 @@ pub struct Options {
     #[arg(long, env = "TMQ_HEARTBEAT", value_name = "TIME", default_value = "15s", value_parser = parse_interval)]
     pub heartbeat: Duration,
 
-    /// How long a client has to send an HTTP head, and each 64 KiB of a body
+    /// How long a client has to authenticate, to send an HTTP head, and to send each 64 KiB of a body
     #[arg(long, env = "TMQ_REQUEST_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_interval)]
     pub request_timeout: Duration,
 
@@ -51,9 +52,48 @@ pub struct Options {
     /// Close a subscriber that is further behind than this
     #[arg(long, env = "TMQ_MAX_LAG", value_name = "SIZE", default_value = "64MiB", value_parser = parse_lag)]
     pub max_lag: usize,
+
+    /// Memory for the buffers of all connections together [default: 256MiB for each thread]
+    #[arg(long, env = "TMQ_MAX_BUFFERS", value_name = "SIZE", value_parser = parse_size)]
+    pub max_buffers: Option<usize>,
+
+    /// The most connections
+    #[arg(long, env = "TMQ_MAX_CONNECTIONS", value_name = "N", default_value = "100000", value_parser = parse_count)]
+    pub max_connections: usize,
+
+    /// The most subscriptions of one connection
+    #[arg(long, env = "TMQ_MAX_SUBSCRIPTIONS", value_name = "N", default_value = "100000", value_parser = parse_count)]
+    pub max_subscriptions: usize,
+
+    /// Speak TLS on --listen and --http, with this certificate chain in PEM
+    #[arg(long, env = "TMQ_TLS_CERT", value_name = "PATH", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The certificate's private key, in PEM
+    #[arg(long, env = "TMQ_TLS_KEY", value_name = "PATH", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+
+    /// Who may do what.
+    #[command(flatten)]
+    pub access: AccessOptions,
 }
 
+const DEFAULT_BUFFER_SHARE: usize = 256 << 20;
+
 impl Options {
+    /// Each loop's part of `max_buffers`. It must hold the largest message on its way in and out.
+    pub(super) fn buffer_share(&self, loops: usize, limits: &Config) -> std::io::Result<usize> {
+        let least = (4 * limits.max_message.min(limits.max_memory)).max(1 << 20);
+        match self.max_buffers.map(|all| all / loops) {
+            None => Ok(DEFAULT_BUFFER_SHARE.max(2 * least)),
+            Some(share) if share >= least => Ok(share),
+            Some(_) => Err(std::io::Error::other(format!(
+                "--max-buffers must be at least {}MiB: for each of {loops} threads, four times --max-message and at least 1MiB",
+                (least * loops).div_ceil(1 << 20)
+            ))),
+        }
+    }
+
     /// Parses flags as `tmq serve` does, for a server on an engine that already runs.
     pub fn from_flags(flags: &[String]) -> Result<Self, String> {
         let of_the_engine = EngineOptions::augment_args(Command::new("engine"));
@@ -64,13 +104,17 @@ impl Options {
         }
         let command = Self::augment_args(Command::new("tmq serve").no_binary_name(true).disable_help_flag(true));
         let options = command.try_get_matches_from(flags).and_then(|matches| Self::from_arg_matches(&matches));
-        options
-            .map_err(|error| error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into())
+        options.map_err(|error| {
+            let text = error.to_string();
+            let words: Vec<_> = text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1).collect();
+            words.join(" ")
+        })
     }
 }
 
 /// The settings of the engine under a server.
 #[derive(Args, Debug, Clone)]
+#[command(next_help_heading = "History")]
 pub struct EngineOptions {
     /// How long a message can be replayed
     #[arg(long, env = "TMQ_MAX_AGE", value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
@@ -109,6 +153,15 @@ fn parse_size(text: &str) -> Result<usize, String> {
 
 fn parse_lag(text: &str) -> Result<usize, String> {
     Some(parse_size(text)?).filter(|&size| size >= 64 << 10).ok_or_else(|| "it must be at least 64KiB".into())
+}
+
+fn parse_count(text: &str) -> Result<usize, String> {
+    text.trim()
+        .replace('_', "")
+        .parse()
+        .ok()
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "expected a number above 0".into())
 }
 
 fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {

@@ -1,7 +1,7 @@
 //! Polls and long polls, for each protocol that has them.
 
+use super::client::Client;
 use super::failure::{Outcome, Status};
-use super::protocol::Client;
 use crate::{Gap, Message, NOW, Polled, Timestamp};
 use std::time::Duration;
 
@@ -35,12 +35,12 @@ impl Poll {
             return Ok(Some(Page::new(client, polled)));
         }
         self.since = polled.cursor;
-        client.wait(self.channel.as_slice().into(), self.since, self.count, patience)?;
+        client.wait(&self.channel, self.since, self.count, patience)?;
         Ok(None)
     }
 
     /// The answer after a wait, which brought `news` or else ran out.
-    pub(super) fn end(&self, client: &Client<'_>, news: Option<&Polled>) -> Outcome<Page> {
+    pub(super) fn end(&self, client: &mut Client<'_>, news: Option<&Polled>) -> Outcome<Page> {
         let polled = news.cloned().map_or_else(|| client.poll(&self.channel, self.since, self.count), Ok)?;
         Ok(Page::new(client, polled))
     }

@@ -1,13 +1,14 @@
 //! What a server's event loops share.
 
 use super::Options;
+use super::access::Access;
 use super::census::Inquiry;
+use super::listener::Arrival;
 use super::pressure::Pressure;
-use super::protocol::Protocol;
+use super::tls::Certificate;
 use crate::{Engine, Polled};
 use crossbeam_utils::CachePadded;
-use socket2::Socket;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 use std::time::Instant;
@@ -15,6 +16,10 @@ use std::time::Instant;
 pub(super) struct Shared {
     pub(super) engine: Engine,
     pub(super) options: Options,
+    pub(super) access: Access,
+    pub(super) certificate: Option<Certificate>,
+    /// Each loop's part of `max_buffers`.
+    pub(super) buffer_share: usize,
     /// The port of the first Redis listener, or 0.
     pub(super) port: u16,
     pub(super) started: Instant,
@@ -23,11 +28,26 @@ pub(super) struct Shared {
     pub(super) counters: Vec<CachePadded<Counters>>,
     pub(super) pressure: Pressure,
     pub(super) stopping: AtomicBool,
+    /// Loops that take no more input, because the server is stopping.
+    pub(super) deaf: Vec<AtomicBool>,
+    /// Connections that have been accepted and not closed.
+    pub(super) open: AtomicUsize,
     /// Connections ever accepted. Each takes its number from this.
     pub(super) accepted: AtomicU64,
 }
 
 impl Shared {
+    /// Loop `index` takes no more input, and the server is to stop.
+    pub(super) fn go_deaf(&self, index: usize) {
+        self.deaf[index].store(true, SeqCst);
+        self.stop();
+    }
+
+    pub(super) fn stop(&self) {
+        self.stopping.store(true, SeqCst);
+        self.doors.iter().for_each(|door| door.knock());
+    }
+
     pub(super) fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {
         self.counters.iter().fold(0, |total, counters| total.wrapping_add(counter(counters).0.load(Relaxed)))
     }
@@ -43,6 +63,11 @@ pub(super) struct Counters {
     pub(super) bytes_in: Counter,
     pub(super) bytes_out: Counter,
     pub(super) slow_subscribers: Counter,
+    pub(super) refusals: Counter,
+    pub(super) turned_away: Counter,
+    pub(super) shed: Counter,
+    pub(super) panics: Counter,
+    pub(super) buffered: Counter,
 }
 
 /// Written by one loop, so it needs no atomic addition.
@@ -62,11 +87,7 @@ impl Counter {
 }
 
 pub(super) enum Mail {
-    Connection {
-        socket: Socket,
-        protocol: Protocol,
-        id: u64,
-    },
+    Connection(Arrival, u64),
     /// What a connection was waiting for. `wait` tells it from that of an earlier owner of the key.
     News {
         key: usize,

@@ -1,9 +1,18 @@
 import assert from 'node:assert/strict';
+import { execFileSync } from 'node:child_process';
+import { createHash, X509Certificate } from 'node:crypto';
+import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
 import { after, test } from 'node:test';
 import { launch, relay, serve, site } from './stage.js';
 
-const browser = await launch();
-after(() => browser.close());
+const folder = mkdtempSync(`${tmpdir()}/tmq-`);
+const [cert, key] = [`${folder}/cert.pem`, `${folder}/key.pem`];
+execFileSync('openssl', ['req', '-x509', '-newkey', 'rsa:2048', '-nodes', '-subj', '/CN=localhost', '-out', cert, '-keyout', key], { stdio: 'ignore' });
+const publicKey = new X509Certificate(readFileSync(cert)).publicKey.export({ type: 'spki', format: 'der' });
+// It trusts this one key, and no other.
+const browser = await launch(`--ignore-certificate-errors-spki-list=${createHash('sha256').update(publicKey).digest('base64')}`);
+after(() => browser.close().then(() => rmSync(folder, { recursive: true })));
 
 async function start(context, ...flags) {
   const server = await serve(...flags);
@@ -127,4 +136,17 @@ test('the console shows history, publishes, and keeps names and payloads text', 
   assert.deepEqual(await page.locator('#messages span').allTextContents(), [markup, '<b>live</b>']);
   assert.equal(await page.locator('img, b').count(), 0);
   assert.deepEqual(trouble, []);
+});
+
+test('over TLS, the console asks for the password, and EventSource takes it too', async (context) => {
+  const server = await start(context, '--tls-cert', cert, '--tls-key', key, '--password', 'open sesame');
+  const page = await open(context, server.url);
+  await page.evaluate(() => (new EventSource('events?channel=news&since=0&token=open+sesame').onmessage = ({ data }) => window.seen.push(data)));
+  await page.getByLabel('Password or token').fill('open sesame');
+  await page.getByRole('button', { name: 'Sign in' }).click();
+  await page.getByText('Live', { exact: true }).waitFor();
+  await page.getByLabel('Message', { exact: true }).fill('in private');
+  await page.getByRole('button', { name: 'Publish' }).click();
+  await page.locator('#messages').getByText('in private').waitFor();
+  await sees(page, ['in private']);
 });

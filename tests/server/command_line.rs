@@ -1,11 +1,4 @@
 use crate::server::*;
-use crate::support::*;
-
-fn refusal(flags: &[&str]) -> String {
-    let output = tmq().arg("serve").args(flags).output().unwrap();
-    assert!(!output.status.success());
-    text(&output.stderr)
-}
 
 #[test]
 fn a_port_in_use_names_the_flag() {

@@ -1,5 +1,6 @@
 //! `tmq serve`, from outside.
 
+mod access;
 mod admin;
 mod bad_input;
 mod browser;
@@ -7,9 +8,11 @@ mod clients;
 mod command_line;
 mod differential;
 mod events;
+mod faults;
 mod http;
 mod janus;
 mod load;
+mod operation;
 mod pub_and_sub;
 mod pubsub;
 mod replay;
@@ -18,6 +21,7 @@ mod resuming;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
+mod tls;
 #[path = "../support/web.rs"]
 mod web;
 mod websocket;

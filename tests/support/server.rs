@@ -19,7 +19,8 @@ pub fn tmq() -> Command {
 }
 
 fn listener(log: &str, scheme: &str) -> SocketAddr {
-    log.split_whitespace().find_map(|word| word.strip_prefix(&format!("{scheme}://"))).expect(log).parse().unwrap()
+    let urls = log.split_whitespace().filter_map(|word| word.split_once("://"));
+    urls.into_iter().find(|url| url.0.starts_with(scheme)).expect(log).1.parse().unwrap()
 }
 
 /// Something that `scripts/install-tools` has fetched.
@@ -104,6 +105,10 @@ impl Server {
         let mut command = Command::new("redis-cli");
         command.args(["-p", &self.address.port().to_string()]);
         command
+    }
+
+    pub fn signal(&self, name: &str) {
+        self.process.signal(name);
     }
 
     /// `VmRSS` for now, or `VmHWM` for the peak.
@@ -232,6 +237,35 @@ pub fn free_address() -> SocketAddr {
 
 /// A process that ends with this.
 pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, name: &str) {
+        succeed(Command::new("sh").args(["-c", &format!("kill -s {name} {}", self.0.id())]));
+    }
+
+    /// Time on a processor, of all its threads.
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap();
+        let stats = threads.filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+    }
+}
+
+/// Why `tmq serve` does not start.
+#[track_caller]
+pub fn refusal(flags: &[&str]) -> String {
+    let output = Command::new("timeout").args(["60", env!("CARGO_BIN_EXE_tmq"), "serve"]).args(flags).output().unwrap();
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+    text(&output.stderr)
+}
+
+/// Writes a new certificate for loopback, which signs itself, to `cert.pem` and `key.pem`. Returns the flags for it.
+pub fn certify(folder: &Path) -> String {
+    let words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -out cert.pem -keyout key.pem \
+                 -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    succeed(Command::new("openssl").args(words.split_whitespace()).current_dir(folder));
+    format!("--tls-cert {0}/cert.pem --tls-key {0}/key.pem", folder.display())
+}
 
 impl Drop for Process {
     fn drop(&mut self) {

@@ -188,6 +188,12 @@ impl Server {
         self.web().http("GET", target, "", b"")
     }
 
+    #[track_caller]
+    pub fn metric(&self, name: &str) -> u64 {
+        let all = text(&self.get("/metrics").body);
+        all.lines().find_map(|line| line.strip_prefix(&format!("tmq_{name} "))).expect(&all).parse().unwrap()
+    }
+
     /// Returns the cursor.
     #[track_caller]
     pub fn post(&self, channel: &str, body: impl AsRef<[u8]>) -> String {

@@ -1,14 +1,19 @@
 //! Reading from connections, and giving their sessions turns.
 
-use super::EventLoop;
+use super::{EventLoop, Stage};
 use crate::Polled;
-use crate::server::connection::Phase;
-use crate::server::protocol::{Client, Cue, Turn};
+use crate::server::client::{Client, Turn};
+use crate::server::connection::{Phase, Timer};
+use crate::server::fanout::Loss;
+use crate::server::protocol::Cue;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 pub(super) const READ_BYTES: usize = 128 << 10;
 /// What a connection may still publish in one spell of congestion, so that a flood does not hold
 /// up a trickle.
 const TRICKLE_BYTES: usize = 2048;
+/// The replies that a client without credentials may leave unread before it must wait.
+const STRANGERS_REPLIES: usize = 16 << 10;
 
 /// This loop's part in back-pressure.
 #[derive(Default)]
@@ -25,7 +30,7 @@ pub(super) struct Throttle {
 impl EventLoop {
     /// Puts a connection on the list to be served, if there is a reason to.
     pub(super) fn list(&mut self, key: usize) {
-        let connection = &mut self.connections[key];
+        let Some(connection) = self.connections.get_mut(key) else { return };
         let due = if connection.wait.is_some() {
             connection.peer_closed
         } else {
@@ -42,21 +47,29 @@ impl EventLoop {
         let (is_open, throttle, window) =
             (connection.phase == Phase::Open, &mut self.throttle, self.server.pressure.window as usize);
         let has_had_its_share = connection.published.0 == throttle.spell && connection.published.1 > TRICKLE_BYTES;
+        if is_open && self.stage != Stage::Serving {
+            return;
+        }
         if is_open && throttle.congested && (has_had_its_share || throttle.trickled > window) {
             return throttle.paused.push(key);
         }
-        connection.listed = false;
+        let room = if throttle.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
+        let most_replies =
+            if connection.rights.is_authenticated { self.server.options.max_lag / 2 } else { STRANGERS_REPLIES };
         if connection.wait.is_some() {
+            connection.listed = false;
             // If it has hung up, nobody is left to wait for.
             if connection.peer_closed {
                 self.begin_closing(key);
             }
-        } else if is_open && self.fanout.reply_lag(key) > self.server.options.max_lag / 2 {
+        } else if is_open && self.fanout.reply_lag(key) > most_replies {
             // It asks faster than it reads. The next write to it lists it again.
+            connection.listed = false;
             return;
         } else {
-            let room = if throttle.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
-            self.read_and_act(key, room);
+            let Some(affordable) = self.room_to_read(key) else { return };
+            self.connections[key].listed = false;
+            self.read_and_act(key, room.min(affordable));
         }
         self.write(key);
     }
@@ -87,6 +100,7 @@ impl EventLoop {
         self.input = input;
         if self.connections[key].phase == Phase::Open {
             self.connections[key].unused = unused;
+            self.count_input(key);
         }
     }
 
@@ -103,7 +117,7 @@ impl EventLoop {
 
     /// Gives a session a turn that its own input did not cause. That ends its wait and its alarm.
     pub(super) fn interrupt(&mut self, key: usize, cue: Cue<'_>) {
-        self.set_deadline(key, None);
+        self.set_deadline(key, Timer::Alarm, None);
         // Kept until the session has acted, so that the channel cannot retire under its cursor.
         let wait = self.connections[key].wait.take();
         self.waiting -= usize::from(wait.is_some());
@@ -127,7 +141,15 @@ impl EventLoop {
             closing: false,
             turn: Turn::default(),
         };
-        let used = session.act(&mut client, cue);
+        let Ok(used) = catch_unwind(AssertUnwindSafe(|| session.act(&mut client, cue))) else {
+            self.counters().panics.add(1);
+            log_limited!(Error, "closing {}, because serving it panicked", self.connections[key].wire.peer());
+            self.replies.clear();
+            self.waiting += usize::from(self.connections[key].wait.is_some());
+            self.fanout.cut_short(key, Loss::Killed);
+            self.begin_closing(key);
+            return 0;
+        };
         client.commit_replies();
         let Client { closing, turn, .. } = client;
         self.replies.shrink_to(READ_BYTES);
@@ -143,7 +165,10 @@ impl EventLoop {
             self.feel_pressure();
         }
         if let Some(alarm) = turn.alarm {
-            self.set_deadline(key, alarm);
+            self.set_deadline(key, Timer::Alarm, alarm);
+        }
+        if let Some(expiry) = turn.expiry {
+            self.set_deadline(key, Timer::Expiry, expiry);
         }
         if closing {
             self.begin_closing(key);

@@ -5,14 +5,16 @@
 //! all that it lacks. The busier the loop, the more has gathered when a connection's turn comes.
 //! Batches grow with the load, and a quiet loop sends at once.
 
+mod budget;
 mod input;
 mod lifecycle;
 mod output;
 
-use super::connection::Connection;
+use super::connection::{Connection, Timer};
 use super::fanout::Fanout;
 use super::listener::{Acceptor, Listener};
 use super::shared::{Counters, Mail, Shared};
+use budget::Budget;
 use input::Throttle;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
@@ -27,6 +29,15 @@ use std::time::{Duration, Instant};
 
 pub(super) const DOOR: Token = Token(usize::MAX);
 const LISTENERS: Token = Token(usize::MAX - 1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Serving,
+    /// It takes no input, and waits until no other loop does.
+    Deaf,
+    /// Its connections have until then.
+    Closing(Instant),
+}
 
 pub(super) struct EventLoop {
     index: usize,
@@ -44,10 +55,11 @@ pub(super) struct EventLoop {
     drained: VecDeque<usize>,
     throttle: Throttle,
     round: Round,
-    deadlines: BTreeSet<(Instant, usize)>,
+    deadlines: BTreeSet<(Instant, usize, Timer)>,
     /// Connections that are waiting for news.
     waiting: usize,
-    stopping: bool,
+    budget: Budget,
+    stage: Stage,
     input: Vec<u8>,
     replies: Vec<u8>,
 }
@@ -75,7 +87,8 @@ impl EventLoop {
             round: Round::default(),
             deadlines: BTreeSet::new(),
             waiting: 0,
-            stopping: false,
+            budget: Budget::default(),
+            stage: Stage::Serving,
             input: vec![0; input::READ_BYTES],
             replies: Vec::new(),
             server,
@@ -97,6 +110,7 @@ impl EventLoop {
             for _ in 0..self.ready.len() {
                 if let Some(key) = self.ready.pop_front() {
                     self.serve(key);
+                    self.keep_budget();
                 }
             }
             more_to_encode = self.encode();
@@ -105,6 +119,7 @@ impl EventLoop {
             }
             self.sweep();
             self.turn_a_page();
+            self.keep_budget();
             self.feel_pressure();
             self.count();
         }
@@ -120,6 +135,7 @@ impl EventLoop {
         self.counters().deliveries.add(deliveries);
         self.counters().connections.set(self.connections.len());
         self.counters().subscribed.set(self.fanout.subscribed);
+        self.counters().buffered.set(self.budget.used());
         self.counters().waiting.set(self.waiting);
     }
 
@@ -129,7 +145,14 @@ impl EventLoop {
         if busy || !self.fanout.reader.sleep(&self.waker) {
             return Some(Duration::ZERO);
         }
-        let next = self.deadlines.first().map(|first| first.0).into_iter().chain(self.acceptor.due).min();
+        let next = self
+            .deadlines
+            .first()
+            .map(|first| first.0)
+            .into_iter()
+            .chain(self.acceptor.due)
+            .chain(self.budget.due())
+            .min();
         next.map(|next| next.saturating_duration_since(Instant::now()))
     }
 
@@ -158,7 +181,7 @@ impl EventLoop {
 
     fn open_mail(&mut self, mail: Mail) {
         match mail {
-            Mail::Connection { socket, protocol, id } => self.adopt(socket, protocol, id),
+            Mail::Connection(arrival, id) => self.adopt(arrival, id),
             Mail::News { key, wait, polled } => self.bring_news(key, wait, &polled),
             Mail::Inquiry(inquiry) => inquiry.answer(&self.connections, &mut self.fanout),
         }

@@ -1,9 +1,8 @@
 //! Encoding what is new, and the sweep that writes it.
 
 use super::EventLoop;
-use crate::server::connection::Phase;
+use crate::server::connection::{Held, Phase};
 use crate::server::protocol::Cue;
-use std::net::Shutdown;
 
 /// Input is looked at again after this many writes, or this many bytes written.
 const WRITES_PER_TURN: usize = 8;
@@ -88,6 +87,8 @@ impl EventLoop {
             self.fanout.abandon(key);
             0
         });
+        let held = Held { output: connection.wire.unsent(), ..connection.held };
+        self.budget.replace(key, std::mem::replace(&mut connection.held, held), held);
         if written > 0 {
             connection.written = self.now;
             self.server.counters[self.index].bytes_out.add(written);
@@ -96,14 +97,9 @@ impl EventLoop {
             connection.awaits_drain = false;
             self.drained.push_back(key);
         }
-        if connection.phase != Phase::Open && !self.fanout.has_output(key) && (failed || connection.wire.unsent() == 0)
-        {
+        if connection.phase != Phase::Open && !self.fanout.has_output(key) && (failed || held.output == 0) {
             let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
-            let done = connection.at_end || (self.stopping && !connection.readable);
-            if done || (was_draining && connection.wire.socket.shutdown(Shutdown::Write).is_err()) {
-                self.close(key);
-                return written;
-            }
+            if was_draining && connection.wire.end().is_err() { self.close(key) } else { self.linger(key) }
         }
         self.list(key);
         written

@@ -8,6 +8,7 @@ use std::rc::{Rc, Weak};
 
 /// A block takes no further frame past this size.
 pub(super) const BLOCK_BYTES: usize = 64 << 10;
+const BLOCK_OVERHEAD: usize = 160;
 
 /// Orders frames across the feeds of one event loop.
 pub(in crate::server) type Order = u64;
@@ -29,6 +30,34 @@ struct Link {
 struct Block {
     bytes: Vec<u8>,
     runs: Vec<Run>,
+    /// Its part of `FOOTPRINT`.
+    counted: usize,
+}
+
+thread_local! {
+    /// Blocks never leave their thread, so this is one event loop's.
+    static FOOTPRINT: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Bytes in all of this thread's blocks.
+pub(in crate::server) fn footprint() -> usize {
+    FOOTPRINT.get()
+}
+
+impl Block {
+    #[inline]
+    fn recount(&mut self) {
+        let size = BLOCK_OVERHEAD + self.bytes.capacity() + self.runs.capacity() * size_of::<Run>();
+        if size != self.counted {
+            FOOTPRINT.set(FOOTPRINT.get() + size - std::mem::replace(&mut self.counted, size));
+        }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        FOOTPRINT.set(FOOTPRINT.get() - self.counted);
+    }
 }
 
 /// Whole frames, between which no other feed had any.
@@ -70,7 +99,8 @@ impl Feed {
             tail => self.add_block(tail, size),
         };
         let (offset, run) = {
-            let Block { bytes, runs } = &mut *link.block.borrow_mut();
+            let mut block = link.block.borrow_mut();
+            let Block { bytes, runs, .. } = &mut *block;
             let offset = bytes.len();
             encode(bytes);
             match runs.last_mut() {
@@ -78,7 +108,8 @@ impl Feed {
                 _ => runs.push(Run { order, end: bytes.len() }),
             }
             self.end.set(self.end.get() + (bytes.len() - offset) as u64);
-            (offset, runs.len() - 1)
+            block.recount();
+            (offset, block.runs.len() - 1)
         };
         new_reader.then(|| {
             let position = self.end.get() - (link.block.borrow().bytes.len() - offset) as u64;
@@ -89,12 +120,14 @@ impl Feed {
     fn add_block(&self, tail: Option<Rc<Link>>, size: usize) -> Rc<Link> {
         // A feed that has filled one block will likely fill the next.
         let capacity = if tail.is_some() { size.max(BLOCK_BYTES) } else { size };
-        let link = Link::new(Rc::new(Block { bytes: Vec::with_capacity(capacity), runs: Vec::new() }.into()));
+        let link =
+            Link::new(Rc::new(Block { bytes: Vec::with_capacity(capacity), runs: Vec::new(), counted: 0 }.into()));
         if let Some(tail) = tail {
             // Small frames between large ones must not each keep a whole block.
-            let bytes = &mut tail.block.borrow_mut().bytes;
-            if bytes.len() < bytes.capacity() / 2 {
-                bytes.shrink_to_fit();
+            let mut block = tail.block.borrow_mut();
+            if block.bytes.len() < block.bytes.capacity() / 2 {
+                block.bytes.shrink_to_fit();
+                block.recount();
             }
             tail.next.get_or_init(|| Rc::clone(&link));
         }

@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 use std::rc::Rc;
 
-pub(super) use feed::Order;
+pub(super) use feed::{Order, footprint};
 
 /// Events taken from the engine at a time.
 const BATCH: usize = 1024;
@@ -49,6 +49,8 @@ pub(super) struct Fanout {
     blocked: HashSet<usize>,
     /// How many clients have a subscription.
     pub(super) subscribed: usize,
+    /// The summed `glob_cost` of its patterns.
+    pub(super) pattern_cost: usize,
     max_lag: usize,
     /// `encoded` when lags were last checked.
     lags_checked: u64,
@@ -114,6 +116,10 @@ fn audience(audiences: &mut Vec<Audience>, encoding: Encoding) -> &mut Audience 
     &mut audiences[index]
 }
 
+fn cost(topic: Topic<'_>) -> usize {
+    if let Topic::Pattern(glob) = topic { crate::glob_cost(glob) } else { 0 }
+}
+
 impl Fanout {
     pub(super) fn new(engine: &Engine, max_lag: usize) -> Self {
         Self {
@@ -130,6 +136,7 @@ impl Fanout {
             cut_off: Vec::new(),
             blocked: HashSet::default(),
             subscribed: 0,
+            pattern_cost: 0,
             max_lag,
             lags_checked: 0,
             scratch: Scratch::default(),
@@ -159,7 +166,9 @@ impl Fanout {
     ) -> Result<Vec<Timestamp>> {
         let mut tokens = Vec::new();
         let followed = topics.iter().try_for_each(|&(topic, _)| {
+            let added_cost = Some(cost(topic)).filter(|&cost| cost > 0 && self.reader.find(topic).is_none());
             let token = self.reader.subscribe(topic, NOW)?;
+            self.pattern_cost += added_cost.unwrap_or(0);
             self.topics.resize_with(self.topics.len().max(token.0 + 1), Vec::new);
             // Nobody is counted before they are sure to be reached.
             self.reader.set_weight(token, self.members(token));
@@ -240,7 +249,10 @@ impl Fanout {
 
     fn recount(&mut self, token: Token) {
         match self.members(token) {
-            0 if !self.joining.contains(&token) => _ = self.reader.unsubscribe(token),
+            0 if !self.joining.contains(&token) => {
+                self.pattern_cost -= self.reader.topic(token).map_or(0, cost);
+                self.reader.unsubscribe(token);
+            }
             members => self.reader.set_weight(token, members),
         }
     }

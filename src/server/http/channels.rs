@@ -3,9 +3,9 @@
 use super::request::{Framing, Head, parameters};
 use super::response::{JSON, Responder};
 use super::{Session, answered, refused};
+use crate::server::client::Client;
 use crate::server::failure::{Failure, Outcome, Status};
 use crate::server::poll::{MAX_COUNT, Page, Poll, parse_cursor};
-use crate::server::protocol::Client;
 use crate::server::{json, parse_duration};
 use crate::{OLDEST, Polled};
 use std::borrow::Cow;
@@ -82,7 +82,7 @@ impl Upload {
         }
     }
 
-    fn give_up(&mut self, client: &mut Client<'_>, failure: &Failure) -> Session {
+    pub(super) fn give_up(&mut self, client: &mut Client<'_>, failure: &Failure) -> Session {
         self.responder.keep_alive = false;
         refused(client, &self.responder, failure)
     }
@@ -123,6 +123,14 @@ pub(super) fn poll(
 }
 
 impl LongPoll {
+    pub(super) fn abort(&mut self, client: &mut Client<'_>, reason: Option<&Failure>) {
+        self.responder.keep_alive = false;
+        match reason {
+            Some(failure) => self.responder.refuse(client.out, failure),
+            None => _ = self.end(client, None),
+        }
+    }
+
     pub(super) fn end(&self, client: &mut Client<'_>, news: Option<&Polled>) -> Session {
         match self.poll.end(client, news) {
             Ok(page) => send_page(client, &self.responder, &page),

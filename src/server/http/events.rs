@@ -5,10 +5,11 @@ use super::request::{Head, parameters};
 use super::response::Responder;
 use super::stamper::{self, Stamper};
 use crate::server::backlog::{Backlog, replay_token};
+use crate::server::client::Client;
 use crate::server::failure::{Outcome, Status};
 use crate::server::json;
 use crate::server::poll::parse_cursor;
-use crate::server::protocol::{Client, Cue, Encoding};
+use crate::server::protocol::{Cue, Encoding};
 use crate::{Event, Gap, NOW, Namespace, Origin, Timestamp, Token, Topic};
 
 /// Each has a cursor in the id of every event.

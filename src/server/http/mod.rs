@@ -14,8 +14,9 @@ pub(super) use origin::{parse_host, parse_origin};
 pub(super) use stamper::Stamper;
 pub(super) use websocket::encode_frame;
 
+use super::client::Client;
 use super::failure::{Failure, Outcome, Status};
-use super::protocol::{Client, Cue};
+use super::protocol::Cue;
 use channels::{LongPoll, Upload};
 use request::{Framing, Head};
 use response::Responder;
@@ -47,12 +48,27 @@ fn answered(client: &mut Client<'_>, responder: &Responder) -> Session {
     Session::default()
 }
 
+pub(super) fn no_room() -> Vec<u8> {
+    let mut response = Vec::new();
+    Responder::default()
+        .refuse(&mut response, &Status::Unavailable.because("as many are connected as max-connections allows"));
+    response
+}
+
 fn refused(client: &mut Client<'_>, responder: &Responder, failure: &Failure) -> Session {
     responder.refuse(client.out, failure);
     answered(client, responder)
 }
 
 impl Session {
+    pub(super) fn held(&self) -> usize {
+        match self {
+            Self::Upload(upload) => upload.body.len(),
+            Self::WebSocket(socket) => socket.held(),
+            _ => 0,
+        }
+    }
+
     pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) -> usize {
         match (&mut *self, cue) {
             (_, Cue::Opened) => client.set_alarm(Some(client.server.options.request_timeout)),
@@ -61,7 +77,15 @@ impl Session {
             (Self::WebSocket(socket), cue) => socket.act(client, cue),
             (Self::LongPoll(poll), Cue::News(news)) => *self = poll.end(client, Some(news)),
             (Self::LongPoll(poll), Cue::Alarm) => *self = poll.end(client, None),
+            (Self::LongPoll(poll), Cue::Ending(reason)) => poll.abort(client, reason),
+            (Self::Upload(_) | Self::Ready(_), Cue::Alarm) if client.is_held_up() => {
+                client.set_alarm(Some(client.server.options.request_timeout))
+            }
             (Self::Upload(upload), Cue::Alarm) => upload.check_pace(client),
+            (Self::Upload(upload), Cue::Ending(reason)) => {
+                _ = upload.give_up(client, reason.unwrap_or(&Status::Unavailable.because("the server is stopping")))
+            }
+            (Self::Ready(1..), Cue::Ending(Some(failure))) => Responder::default().refuse(client.out, failure),
             (Self::Ready(0), Cue::Alarm) => client.closing = true,
             (Self::Ready(_), Cue::Alarm) => {
                 let failure = Status::TooSlow.because("the head took longer than --request-timeout");
@@ -112,7 +136,7 @@ fn begin(client: &mut Client<'_>, head: &Head<'_>, body: &[u8]) -> (usize, Sessi
     let origin = origin::allowed(head, &client.server.options);
     let mut responder = Responder { keep_alive: head.keep_alive, head_only: head.method == "HEAD", origin };
     let channel = head.path.strip_prefix("/channels/").map(|name| percent_encoding::percent_decode_str(name).into());
-    let checked = check(client, head, &responder);
+    let checked = check(client, head, &mut responder);
     let outcome = match (checked, channel) {
         (Ok(()), Some(channel)) if head.method == "POST" => channels::publish(client, head, &responder, channel, body),
         (checked, channel) => {
@@ -127,12 +151,20 @@ fn begin(client: &mut Client<'_>, head: &Head<'_>, body: &[u8]) -> (usize, Sessi
     })
 }
 
-fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder) -> Outcome {
-    origin::check_host(head, &client.server.options)?;
-    if responder.origin.is_none() && pages::asset(head.path).is_none() {
-        origin::check_same(head)?;
+fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &mut Responder) -> Outcome {
+    if !client.server.access.has_credentials() {
+        origin::check_host(head, &client.server.options).map_err(|failure| client.count_refusal(failure))?;
     }
-    Ok(())
+    if responder.origin.is_none() && pages::asset(head.path).is_none() {
+        origin::check_same(head).map_err(|failure| client.count_refusal(failure))?;
+    }
+    // A proxy may send different users' requests over one connection, so each stands alone.
+    let bearer = head.authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let in_query = || request::parameters(head.query).find(|(name, _)| *name == "token").map(|(_, token)| token);
+    let proof = bearer.map(|(_, token)| token.trim().into()).or_else(in_query);
+    // Closing makes guessing cost connections. A preflight has the URL's token, and must pass without it.
+    let proof = proof.filter(|_| head.method != "OPTIONS");
+    client.authenticate(proof.as_deref()).inspect_err(|_| responder.keep_alive = false)
 }
 
 fn route(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder, channel: Option<&[u8]>) -> Outcome<Session> {

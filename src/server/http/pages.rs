@@ -1,11 +1,11 @@
-//! What can be read and is not a channel: the console, its figures, and the client module.
+//! What can be read and is not a channel: the console, the client module, and the server's state.
 
 use super::response::{JSON, Responder};
 use crate::Namespace;
 use crate::server::census::Purpose;
+use crate::server::client::Client;
 use crate::server::failure::{Outcome, Status};
-use crate::server::figures::figures;
-use crate::server::protocol::Client;
+use crate::server::figures::{Figure, figures};
 use serde_json::{Value, json};
 
 /// Rows in each of the console's tables.
@@ -13,6 +13,7 @@ const ROWS: usize = 8;
 
 const PAGE: &str = "Content-Type: text/html; charset=utf-8\r\nContent-Security-Policy: default-src 'self'; \
                     img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'\r\n";
+const METRICS: &str = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n";
 const SCRIPT: &str = "Content-Type: text/javascript; charset=utf-8\r\n";
 
 /// Its headers and its text. These are the same for everyone, so anyone may have them.
@@ -27,16 +28,29 @@ pub(super) fn asset(path: &str) -> Option<(&'static str, &'static str)> {
 }
 
 pub(super) fn exists(path: &str) -> bool {
-    asset(path).is_some() || path == "/stats"
+    asset(path).is_some() || matches!(path, "/healthz" | "/metrics" | "/stats")
 }
 
 pub(super) fn serve(client: &mut Client<'_>, responder: &Responder, path: &str) -> Outcome {
     let (headers, body) = match asset(path) {
         Some((headers, text)) => (headers, text.into()),
-        None => (JSON, stats(client).to_string()),
+        None if path == "/healthz" => (JSON, r#"{"status":"ok"}"#.into()),
+        None => {
+            client.check_admin(path)?;
+            if path == "/metrics" { (METRICS, metrics(client)) } else { (JSON, stats(client).to_string()) }
+        }
     };
     responder.send(client.out, Status::Ok, headers, |to| to.extend_from_slice(body.as_bytes()));
     Ok(())
+}
+
+/// In Prometheus's text format. No client's text is in it.
+fn metrics(client: &Client<'_>) -> String {
+    let lines = |(name, help, value): Figure| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        format!("# HELP tmq_{name} {help}\n# TYPE tmq_{name} {kind}\ntmq_{name} {value}\n")
+    };
+    figures(client.server).into_iter().map(lines).collect()
 }
 
 fn stats(client: &mut Client<'_>) -> Value {
@@ -46,7 +60,9 @@ fn stats(client: &mut Client<'_>) -> Value {
         let identity = &connection.identity;
         json!({ "address": connection.peer, "name": identity.name, "command": identity.last_command, "lag": connection.lag })
     });
-    let channels = client.engine().heaviest().take(64 * ROWS).filter(|channel| channel.namespace == Namespace::Plain);
+    let channels = client.engine().heaviest().take(64 * ROWS).filter(|channel| {
+        channel.namespace == Namespace::Plain && client.rights().may_subscribe((&channel.name).into())
+    });
     let channels = channels.take(ROWS).map(|channel| {
         json!({
             "name": String::from_utf8_lossy(&channel.name),

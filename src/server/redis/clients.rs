@@ -3,7 +3,7 @@
 use super::commands::{Arguments, Outcome, Refusal, err, quoting, syntax_error};
 use super::{encode, is, parse};
 use crate::server::census::{Description, Purpose};
-use crate::server::protocol::{Client, Identity};
+use crate::server::client::{Client, Identity};
 
 /// It is repeated in every `CLIENT LIST`.
 const MAX_LABEL: usize = 4096;

@@ -2,8 +2,8 @@
 
 use super::pubsub::{Kind, Publish};
 use super::{Replies, Session, clients, encode, handshake, info, is, is_subscribed, parse, pubsub, replay};
-use crate::server::failure::Failure;
-use crate::server::protocol::Client;
+use crate::server::client::Client;
+use crate::server::failure::{Failure, Status};
 
 /// A command's arguments, without its name.
 pub(super) type Arguments<'a> = &'a [&'a [u8]];
@@ -20,7 +20,12 @@ impl From<crate::Error> for Refusal {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        err(failure)
+        let code = match failure.status {
+            Status::Unauthenticated => "NOAUTH",
+            Status::Forbidden => "NOPERM",
+            _ => "ERR",
+        };
+        Refusal(format!("{code} {failure}").into())
     }
 }
 
@@ -56,6 +61,8 @@ const SUBSCRIBED: u8 = 1;
 const UNQUEUED: u8 = 2;
 /// It answers with pushes, which `CLIENT REPLY` does not silence.
 const PUSHES: u8 = 4;
+/// A client with no rights at all may run it.
+const STRANGERS: u8 = 8;
 const ANY: usize = usize::MAX;
 
 pub(super) struct Command {
@@ -87,10 +94,10 @@ const COMMANDS: &[Command] = &[
     Command { name: "exec", arity: (0, 0), flags: UNQUEUED | PUSHES, run: Session::exec },
     Command { name: "discard", arity: (0, 0), flags: UNQUEUED, run: Session::discard },
     Command { name: "echo", arity: (1, 1), flags: 0, run: |_, c, a| handshake::echo(c, a) },
-    Command { name: "quit", arity: (0, ANY), flags: SUBSCRIBED | UNQUEUED, run: |_, c, _| handshake::quit(c) },
-    Command { name: "reset", arity: (0, 0), flags: SUBSCRIBED | UNQUEUED, run: Session::reset },
-    Command { name: "hello", arity: (0, ANY), flags: 0, run: |_, c, a| handshake::hello(c, a) },
-    Command { name: "auth", arity: (1, ANY), flags: 0, run: |_, c, a| handshake::auth(c, a) },
+    Command { name: "quit", arity: (0, ANY), flags: SUBSCRIBED | UNQUEUED | STRANGERS, run: |_, c, _| handshake::quit(c) },
+    Command { name: "reset", arity: (0, 0), flags: SUBSCRIBED | UNQUEUED | STRANGERS, run: Session::reset },
+    Command { name: "hello", arity: (0, ANY), flags: STRANGERS, run: Session::hello },
+    Command { name: "auth", arity: (1, ANY), flags: STRANGERS, run: Session::auth },
     Command { name: "select", arity: (1, 1), flags: 0, run: |_, c, a| handshake::select(c, a) },
     Command { name: "info", arity: (0, ANY), flags: 0, run: |_, c, a| info::info(c, a) },
     Command { name: "config|get", arity: (1, ANY), flags: 0, run: |_, c, a| info::config_get(c, a) },
@@ -151,6 +158,9 @@ impl Command {
     fn check(&self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
         if !(self.arity.0..=self.arity.1).contains(&arguments.len()) {
             return Err(wrong_arity(self.name));
+        }
+        if self.flags & STRANGERS == 0 && client.rights().are_none() {
+            return Err(client.count_refusal(Status::Unauthenticated.because("Authentication required.")).into());
         }
         if self.flags & SUBSCRIBED == 0 && is_subscribed(client) && !client.identity().dialect.resp3 {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

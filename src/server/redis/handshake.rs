@@ -2,9 +2,19 @@
 
 use super::commands::{Arguments, Outcome, Refusal, err, integer, quoting, syntax_error, wrong_arity};
 use super::{Dialect, Replies, Session, clients, encode, info, is, is_subscribed, parse};
-use crate::server::protocol::{Client, Encoding, Identity};
+use crate::server::access::WRONG;
+use crate::server::client::{Client, Identity};
+use crate::server::failure::Status;
+use crate::server::protocol::Encoding;
 
 pub(super) const DATABASES: i32 = 16;
+/// So that guessing costs connections.
+const MAX_FAILED_LOGINS: u8 = 10;
+const NO_PASSWORD: &str = "AUTH <password> called without any password configured for the default user. Are you sure \
+                           your configuration is correct?";
+const HELLO_NEEDS_AUTH: &str = "HELLO must be called with the client already authenticated, otherwise the HELLO <proto> \
+                                AUTH <user> <pass> option can be used to authenticate the client and select the RESP \
+                                protocol version at the same time";
 
 pub(super) fn ping(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
     match *arguments {
@@ -40,22 +50,6 @@ pub(super) fn select(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outco
     encode::ok(client.out)
 }
 
-/// As a Redis with no password: the default user is let in with any.
-fn authenticate(user: &[u8]) -> Outcome {
-    let wrong = || Refusal(b"WRONGPASS invalid username-password pair or user is disabled.".into());
-    (user == b"default").then_some(()).ok_or_else(wrong)
-}
-
-pub(super) fn auth(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-    match *arguments {
-        [_] => Err(err(
-            "AUTH <password> called without any password configured for the default user. Are you sure your configuration is correct?",
-        )),
-        [user, _] => authenticate(user).and_then(|()| encode::ok(client.out)),
-        _ => Err(syntax_error()),
-    }
-}
-
 /// Messages that are encoded already stay as they are.
 pub(super) fn set_dialect(client: &mut Client<'_>, dialect: Dialect) {
     if std::mem::replace(&mut client.identity().dialect, dialect) != dialect {
@@ -63,44 +57,75 @@ pub(super) fn set_dialect(client: &mut Client<'_>, dialect: Dialect) {
     }
 }
 
-pub(super) fn hello(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-    let mut dialect = client.identity().dialect;
-    if let Some((version, mut options)) = arguments.split_first() {
-        dialect.resp3 =
-            match parse::integer(version).ok_or_else(|| err("Protocol version is not an integer or out of range"))? {
+impl Session {
+    /// As in Redis, a server without credentials lets the default user in with any password.
+    fn log_in(&mut self, client: &mut Client<'_>, user: &[u8], password: &[u8]) -> Outcome {
+        match (user == b"default").then(|| client.authenticate(Some(password))) {
+            Some(Ok(())) => Ok(()),
+            Some(Err(failure)) if failure.text != WRONG => Err(failure.into()),
+            _ => {
+                self.failed_logins = self.failed_logins.saturating_add(client.server.access.has_credentials().into());
+                client.closing |= self.failed_logins == MAX_FAILED_LOGINS;
+                Err(Refusal(b"WRONGPASS invalid username-password pair or user is disabled.".into()))
+            }
+        }
+    }
+
+    pub(super) fn auth(&mut self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
+        match *arguments {
+            [_] if !client.server.access.has_credentials() => return Err(err(NO_PASSWORD)),
+            [password] => self.log_in(client, b"default", password)?,
+            [user, password] => self.log_in(client, user, password)?,
+            _ => return Err(syntax_error()),
+        }
+        encode::ok(client.out)
+    }
+
+    pub(super) fn hello(&mut self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
+        let mut dialect = client.identity().dialect;
+        let (mut login, mut name) = (None, None);
+        if let Some((version, mut options)) = arguments.split_first() {
+            dialect.resp3 = match parse::integer(version)
+                .ok_or_else(|| err("Protocol version is not an integer or out of range"))?
+            {
                 2 => false,
                 3 => true,
                 _ => return Err(Refusal(b"NOPROTO unsupported protocol version".into())),
             };
-        let (mut user, mut name) = (None, None);
-        while let Some(option) = options.first() {
-            match *options {
-                [_, given, _, ref rest @ ..] if is(option, "auth") => (user, options) = (Some(given), rest),
-                [_, given, ref rest @ ..] if is(option, "setname") => {
-                    (name, options) = (Some(clients::valid_name(given)?), rest)
+            while let Some(option) = options.first() {
+                match *options {
+                    [_, user, password, ref rest @ ..] if is(option, "auth") => {
+                        (login, options) = (Some((user, password)), rest)
+                    }
+                    [_, given, ref rest @ ..] if is(option, "setname") => {
+                        (name, options) = (Some(clients::valid_name(given)?), rest)
+                    }
+                    _ => return Err(quoting("Syntax error in HELLO option", option, "")),
                 }
-                _ => return Err(quoting("Syntax error in HELLO option", option, "")),
             }
         }
-        user.map_or(Ok(()), authenticate)?;
+        if let Some((user, password)) = login {
+            self.log_in(client, user, password)?;
+        } else if client.rights().are_none() {
+            return Err(client.count_refusal(Status::Unauthenticated.because(HELLO_NEEDS_AUTH)).into());
+        }
         name.into_iter().for_each(|name| client.identity().name = name);
         set_dialect(client, dialect);
+        let id = client.id();
+        let out = &mut *client.out;
+        dialect.map(out, 7);
+        ["server", "redis", "version", info::REDIS_VERSION, "proto"].iter().for_each(|word| encode::bulk(out, word));
+        encode::integer(out, dialect.version());
+        encode::bulk(out, "id");
+        encode::integer(out, id);
+        ["mode", "standalone", "role", "master", "modules"].iter().for_each(|word| encode::bulk(out, word));
+        encode::line(out, b'*', 0);
+        Ok(())
     }
-    let id = client.id();
-    let out = &mut *client.out;
-    dialect.map(out, 7);
-    ["server", "redis", "version", info::REDIS_VERSION, "proto"].iter().for_each(|word| encode::bulk(out, word));
-    encode::integer(out, dialect.version());
-    encode::bulk(out, "id");
-    encode::integer(out, id);
-    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|word| encode::bulk(out, word));
-    encode::line(out, b'*', 0);
-    Ok(())
-}
 
-impl Session {
     pub(super) fn reset(&mut self, client: &mut Client<'_>, _: Arguments<'_>) -> Outcome {
         client.fanout.leave_all(client.key);
+        client.authenticate(None)?;
         let identity = client.identity();
         *identity =
             Identity { library: std::mem::take(&mut identity.library), last_command: "reset", ..Identity::default() };

@@ -2,9 +2,9 @@
 
 use super::commands::{Arguments, Outcome};
 use super::{encode, handshake, is};
+use crate::server::client::Client;
 use crate::server::figures::resident_bytes;
 use crate::server::listener::KEEPALIVE;
-use crate::server::protocol::Client;
 use crate::server::shared::Shared;
 use crate::{Namespace, Topic};
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,6 +32,9 @@ const SECTIONS: [Section; 9] = [
     ("Keyspace", |_| fields![]),
 ];
 
+/// The sections that tell of other clients' doings.
+const FIGURES: [&str; 4] = ["Clients", "Memory", "Stats", "Tmq"];
+
 fn about_the_server(server: &Shared) -> Fields {
     let uptime = server.started.elapsed().as_secs();
     fields![
@@ -49,6 +52,7 @@ fn about_the_server(server: &Shared) -> Fields {
 fn clients(server: &Shared) -> Fields {
     fields![
         "connected_clients": server.total(|counters| &counters.connections),
+        "maxclients": server.options.max_connections,
         "blocked_clients": server.total(|counters| &counters.waiting),
         "pubsub_clients": server.total(|counters| &counters.subscribed),
     ]
@@ -73,6 +77,7 @@ fn traffic(server: &Shared) -> Fields {
         "total_commands_processed": server.total(|counters| &counters.commands),
         "total_net_input_bytes": server.total(|counters| &counters.bytes_in),
         "total_net_output_bytes": server.total(|counters| &counters.bytes_out),
+        "rejected_connections": server.total(|counters| &counters.turned_away),
         "pubsub_channels": channels,
         "pubsub_patterns": server.engine.distinct_patterns(),
         "pubsubshard_channels": shard_channels,
@@ -95,8 +100,8 @@ fn history(server: &Shared) -> Fields {
 
 pub(super) fn info(client: &mut Client<'_>, wanted: Arguments<'_>) -> Outcome {
     let is_wanted = |title| {
-        wanted.is_empty()
-            || wanted.iter().any(|word| [title, "all", "default", "everything"].iter().any(|name| is(word, name)))
+        let is_named = |word: &&[u8]| [title, "all", "default", "everything"].iter().any(|name| is(word, name));
+        (wanted.is_empty() || wanted.iter().any(is_named)) && (client.rights().is_admin || !FIGURES.contains(&title))
     };
     let section = |(title, fields): &Section| {
         let lines: String = fields(client.server).iter().map(|(name, value)| format!("{name}:{value}\r\n")).collect();
@@ -113,6 +118,7 @@ pub(super) fn config_get(client: &mut Client<'_>, globs: Arguments<'_>) -> Outco
     let mut settings = fields![
         "appendonly": "no",
         "databases": handshake::DATABASES,
+        "maxclients": client.server.options.max_connections,
         "maxmemory": limits.max_memory,
         "notify-keyspace-events": "",
         "port": client.server.port,

@@ -12,11 +12,15 @@ mod transaction;
 
 pub(super) use encode::Dialect;
 
+use super::client::Client;
 use super::poll::Poll;
-use super::protocol::{Client, Cue};
+use super::protocol::Cue;
 use commands::Refusal;
 use parse::{Fatal, Parser, Request};
 use pubsub::Publish;
+
+/// Publishes to so many bytes of different names come between looks at the clock.
+const NAME_BYTES_PER_LOOK: usize = 1024;
 
 /// One connection's protocol state. What other connections can see of it is in its `Identity`.
 #[derive(Default)]
@@ -26,6 +30,7 @@ pub(super) struct Session {
     /// The commands of a transaction are running.
     executing: bool,
     replies: Replies,
+    failed_logins: u8,
     /// The `TMQ.POLL` that is blocked.
     poll: Option<Box<Poll>>,
 }
@@ -68,17 +73,25 @@ impl Session {
         match cue {
             Cue::Input(input) => return self.receive(client, input),
             Cue::News(polled) => self.end_poll(client, Some(polled)),
-            Cue::Alarm => self.end_poll(client, None),
-            Cue::Opened | Cue::Drained => {}
+            Cue::Alarm | Cue::Ending(None) => self.end_poll(client, None),
+            // Only as a reply: some clients cannot take an error that they did not ask for.
+            Cue::Ending(Some(failure)) if self.poll.is_some() || self.parser.has_begun() => {
+                encode::error(client.out, &Refusal::from(failure.clone()).0)
+            }
+            Cue::Opened | Cue::Drained | Cue::Ending(_) => {}
         }
         0
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.transaction.as_ref().map_or(0, |transaction| transaction.size())
     }
 
     /// Runs the complete requests in `input`. Returns how many bytes they take.
     fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let limits = client.engine().config();
         let (mut used, mut words, mut publishes) = (0, Vec::new(), Publishes::default());
-        let mut may_batch = self.may_batch(client);
+        let (mut may_batch, mut name_bytes) = (self.may_batch(client), 0);
         loop {
             let request = self.parser.parse(&input[used..], limits, &mut words);
             if let (true, Ok(Request::Array(len)), &[name, channel, payload]) = (may_batch, &request, &words[..])
@@ -88,6 +101,15 @@ impl Session {
                 if (kind, channel) != publishes.target {
                     publishes.flush(client);
                     publishes.target = (kind, channel);
+                    // A new name is tried against the patterns, which takes time by its length.
+                    name_bytes += channel.len();
+                    if name_bytes > NAME_BYTES_PER_LOOK
+                        && std::mem::take(&mut name_bytes) > 0
+                        && used > 0
+                        && client.must_stop()
+                    {
+                        return used;
+                    }
                 }
                 publishes.payloads.push(payload);
                 used += len;
@@ -119,7 +141,10 @@ impl Session {
 
     /// Whether nothing can come between a publish and its reply, or take the reply's place.
     fn may_batch(&self, client: &mut Client<'_>) -> bool {
-        self.transaction.is_none() && self.replies == Replies::On && !is_subscribed(client)
+        self.transaction.is_none()
+            && self.replies == Replies::On
+            && !is_subscribed(client)
+            && client.rights().is_authenticated
     }
 
     fn execute(&mut self, client: &mut Client<'_>, words: &[&[u8]]) {

@@ -34,6 +34,11 @@ pub(super) struct Parser {
 }
 
 impl Parser {
+    /// Whether part of a request has come.
+    pub(super) fn has_begun(&self) -> bool {
+        self.checked > 0
+    }
+
     /// Parses the request at the start of `input`. After `Incomplete`, call again with more of it.
     #[inline]
     pub(super) fn parse<'a>(

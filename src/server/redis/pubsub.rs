@@ -2,7 +2,8 @@
 
 use super::commands::{Arguments, Outcome, err};
 use super::{Session, encode, is};
-use crate::server::protocol::{Client, Encoding};
+use crate::server::client::Client;
+use crate::server::protocol::Encoding;
 use crate::{Name, Namespace, Topic};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +56,12 @@ impl Session {
         if self.executing && kind == Kind::Shard {
             return Err(err("SSUBSCRIBE isn't allowed for a DENY BLOCKING client"));
         }
-        names.iter().enumerate().try_for_each(|(earlier, name)| client.admit(kind.topic(name), earlier))?;
+        // All or none, as far as that can be known beforehand.
+        let mut new = 0;
+        for name in names {
+            client.admit(kind.topic(name), new)?;
+            new += usize::from(names.len() > 1 && client.token(kind.topic(name)).is_none());
+        }
         for name in names {
             let encoding = Encoding::Redis(client.identity().dialect);
             client.subscribe(kind.topic(name), encoding)?;
@@ -96,10 +102,11 @@ pub(super) fn channels(client: &mut Client<'_>, kind: Kind, arguments: Arguments
         )));
     }
     let glob = arguments.first().copied();
-    glob.into_iter().try_for_each(|glob| client.engine().config().check_topic(Topic::Pattern(glob)))?;
+    glob.map(|glob| client.check_glob(glob)).transpose()?;
     let mut names = Vec::new();
     client.engine().for_each_subscribed(|name| {
-        if name == kind.name(name.bytes) && glob.is_none_or(|glob| crate::glob_matches(glob, name.bytes)) {
+        let is_visible = name == kind.name(name.bytes) && client.rights().may_subscribe(name.into());
+        if is_visible && glob.is_none_or(|glob| crate::glob_matches(glob, name.bytes)) {
             names.push(name.bytes.to_vec());
         }
     });
@@ -109,6 +116,7 @@ pub(super) fn channels(client: &mut Client<'_>, kind: Kind, arguments: Arguments
 }
 
 pub(super) fn counts(client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
+    names.iter().try_for_each(|name| client.check_read(kind.topic(name)))?;
     encode::line(client.out, b'*', 2 * names.len());
     for name in names {
         encode::bulk(client.out, name);
@@ -118,6 +126,7 @@ pub(super) fn counts(client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) 
 }
 
 pub(super) fn patterns(client: &mut Client<'_>) -> Outcome {
+    client.check_admin("PUBSUB NUMPAT")?;
     encode::integer(client.out, client.engine().distinct_patterns());
     Ok(())
 }

@@ -2,8 +2,8 @@
 
 use super::commands::{Arguments, Outcome, err, integer, syntax_error};
 use super::{Dialect, Replies, Session, encode, handshake, is};
+use crate::server::client::Client;
 use crate::server::poll::{MAX_COUNT, Page, Poll, parse_cursor};
-use crate::server::protocol::Client;
 use crate::{NOW, Polled};
 use std::time::Duration;
 

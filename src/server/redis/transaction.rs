@@ -2,7 +2,7 @@
 
 use super::commands::{self, Arguments, Outcome, Refusal, err};
 use super::{Session, encode, is};
-use crate::server::protocol::Client;
+use crate::server::client::Client;
 
 #[derive(Default)]
 pub(super) struct Transaction {
@@ -12,6 +12,12 @@ pub(super) struct Transaction {
     commands: Vec<usize>,
     /// A command could not be queued, so none will run.
     failed: bool,
+}
+
+impl Transaction {
+    pub(super) fn size(&self) -> usize {
+        self.bytes.len() + 8 * (self.ends.len() + self.commands.len())
+    }
 }
 
 impl Session {
@@ -37,8 +43,7 @@ impl Session {
                 transaction.ends.push(transaction.bytes.len());
             }
             transaction.commands.push(words.len());
-            let size = transaction.bytes.len() + 8 * (transaction.ends.len() + transaction.commands.len());
-            if transaction.commands.len() > 1 && size > limit {
+            if transaction.commands.len() > 1 && transaction.size() > limit {
                 return Err(self.reject(
                     words[0],
                     err(format_args!("transaction is too large: max-lag and max-memory allow {limit} bytes")),

@@ -125,7 +125,7 @@ pub(super) fn write(to: &mut Vec<u8>, kind: Kind, size: usize, payload: impl FnO
     }
 }
 
-pub(super) fn write_close(to: &mut Vec<u8>, Violation(code, reason): Violation) {
+pub(super) fn write_close(to: &mut Vec<u8>, code: CloseCode, reason: &str) {
     write(to, Kind::Close, 0, |to| {
         to.extend_from_slice(&u16::from(code).to_be_bytes());
         to.extend_from_slice(&reason.as_bytes()[..reason.floor_char_boundary(MAX_CONTROL as usize - 2)]);

@@ -5,10 +5,11 @@ pub(in crate::server) mod frames;
 use super::Session;
 use super::request::Head;
 use crate::server::backlog::Backlog;
+use crate::server::client::Client;
 use crate::server::failure::{Failure, Outcome, Status};
 use crate::server::json;
 use crate::server::poll::parse_cursor;
-use crate::server::protocol::{Client, Cue, Encoding};
+use crate::server::protocol::{Cue, Encoding};
 use crate::{Event, NOW, Timestamp, Topic};
 use frames::{Assembler, Frame, Kind, Violation};
 use serde::Deserialize;
@@ -80,10 +81,16 @@ pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>) -> Outcome<Session>
 }
 
 impl Socket {
+    pub(super) fn held(&self) -> usize {
+        self.assembler.fragments.len()
+    }
+
     pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) {
         match cue {
             Cue::Drained => self.advance(client),
             Cue::Alarm => beat(client),
+            Cue::Ending(None) => close(client, CloseCode::Away, "the server is stopping"),
+            Cue::Ending(Some(failure)) => fail(client, failure),
             _ => {}
         }
     }
@@ -99,7 +106,7 @@ impl Socket {
                     message.into_iter().for_each(|(kind, bytes)| self.handle(client, kind, &bytes));
                     used += len;
                 }
-                Err(violation) => close(client, violation),
+                Err(Violation(code, reason)) => close(client, code, reason),
             }
             if client.closing || used == input.len() || client.must_stop() {
                 break;
@@ -197,10 +204,7 @@ impl Socket {
     fn advance(&mut self, client: &mut Client<'_>) {
         match self.backlog.as_mut().map(|backlog| backlog.advance(client, Encoding::WebSocket)) {
             Some(Ok(true)) => self.backlog = None,
-            Some(Err(failure)) => {
-                refuse(client.out, None, &failure);
-                close(client, Violation(CloseCode::Again, "a replay failed"));
-            }
+            Some(Err(failure)) => fail(client, &failure),
             _ => {}
         }
     }
@@ -224,9 +228,18 @@ fn since(value: &RawValue) -> Outcome<Timestamp> {
     }
 }
 
-fn close(client: &mut Client<'_>, violation: Violation) {
-    frames::write_close(client.out, violation);
+fn close(client: &mut Client<'_>, code: CloseCode, reason: &str) {
+    frames::write_close(client.out, code, reason);
     client.closing = true;
+}
+
+fn fail(client: &mut Client<'_>, failure: &Failure) {
+    let code = match failure.status {
+        Status::Unavailable => CloseCode::Again,
+        Status::TooLarge => CloseCode::Size,
+        _ => CloseCode::Policy,
+    };
+    close(client, code, &failure.text);
 }
 
 fn beat(client: &mut Client<'_>) {

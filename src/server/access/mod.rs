@@ -1,0 +1,106 @@
+//! Who may do what. `client/channels.rs` asks, for every protocol.
+
+mod options;
+mod token;
+
+pub(super) use options::read;
+pub use options::{AccessOptions, Secret};
+pub use token::Grant;
+
+use super::failure::{Outcome, Status};
+use crate::{Name, Topic, glob_covers, glob_matches};
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use aws_lc_rs::digest::{Digest, SHA256, digest};
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use token::Verifier;
+
+/// All that is said of credentials which are not ours.
+pub(super) const WRONG: &str = "the password or token is wrong";
+
+#[derive(Default)]
+pub(super) struct Rights {
+    publish: Vec<String>,
+    subscribe: Vec<String>,
+    /// It may see the server's figures, and see and close other connections.
+    pub(super) is_admin: bool,
+    /// It has shown credentials, or none are needed.
+    pub(super) is_authenticated: bool,
+    expires: Option<Instant>,
+    /// The token that gave these, so that a connection which repeats it is spared the check.
+    proof: Option<Digest>,
+}
+
+impl Rights {
+    #[inline]
+    pub(super) fn may_publish(&self, channel: Name<'_>) -> bool {
+        self.publish.iter().any(|glob| glob == "*" || glob_matches(glob.as_bytes(), channel.bytes))
+    }
+
+    /// A pattern is allowed only if all that it could ever match is.
+    pub(super) fn may_subscribe(&self, topic: Topic<'_>) -> bool {
+        let allows = if matches!(topic, Topic::Pattern(_)) { glob_covers } else { glob_matches };
+        self.subscribe.iter().any(|glob| glob == "*" || allows(glob.as_bytes(), topic.bytes()))
+    }
+
+    pub(super) fn are_none(&self) -> bool {
+        !self.is_authenticated && self.subscribe.is_empty()
+    }
+
+    /// When a connection that gets these `now` must end.
+    pub(super) fn end(&self, now: Instant, strangers_time: Duration) -> Option<Instant> {
+        if self.is_authenticated { self.expires } else { Some(now + strangers_time) }
+    }
+}
+
+pub(super) struct Access {
+    /// Digests have one length, so comparing them does not give the password's away.
+    password: Option<Digest>,
+    verifier: Option<Verifier>,
+    pub(super) anyones: Arc<Rights>,
+    all: Arc<Rights>,
+}
+
+fn same(known: Option<&Digest>, given: &Digest) -> bool {
+    known.is_some_and(|known| verify_slices_are_equal(known.as_ref(), given.as_ref()).is_ok())
+}
+
+impl Access {
+    pub(super) fn new(options: &AccessOptions) -> io::Result<Self> {
+        let password = options.password()?.map(|password| digest(&SHA256, password.as_bytes()));
+        let verifier = Verifier::new(options)?;
+        let (publish, subscribe) = (vec!["*".into()], vec!["*".into()]);
+        let all = Arc::new(Rights { publish, subscribe, is_admin: true, is_authenticated: true, ..Rights::default() });
+        let is_open = password.is_none() && verifier.is_none() && options.public.is_empty();
+        let public = || Arc::new(Rights { subscribe: options.public.clone(), ..Rights::default() });
+        Ok(Self { password, verifier, anyones: if is_open { Arc::clone(&all) } else { public() }, all })
+    }
+
+    pub(super) fn has_credentials(&self) -> bool {
+        self.password.is_some() || self.verifier.is_some()
+    }
+
+    /// What `proof` gives to a connection that has `current`. A server without credentials ignores it.
+    pub(super) fn rights(&self, proof: Option<&[u8]>, current: &Arc<Rights>) -> Outcome<Arc<Rights>> {
+        let Some(proof) = proof.filter(|_| self.has_credentials()) else { return Ok(Arc::clone(&self.anyones)) };
+        let given = digest(&SHA256, proof);
+        if same(self.password.as_ref(), &given) {
+            return Ok(Arc::clone(&self.all));
+        }
+        if same(current.proof.as_ref(), &given) && current.expires.is_none_or(|end| Instant::now() < end) {
+            return Ok(Arc::clone(current));
+        }
+        let wrong = || Status::Unauthenticated.because(WRONG);
+        let (grant, left) =
+            self.verifier.as_ref().ok_or_else(wrong)?.verify(proof).map_err(|cause| cause.unwrap_or_else(wrong))?;
+        Ok(Arc::new(Rights {
+            publish: grant.publish,
+            subscribe: [grant.subscribe, self.anyones.subscribe.clone()].concat(),
+            is_admin: grant.admin,
+            is_authenticated: true,
+            expires: Instant::now().checked_add(left),
+            proof: Some(given),
+        }))
+    }
+}

@@ -1,0 +1,153 @@
+//! What a protocol is given to work with, during its turn.
+
+mod channels;
+
+use super::access::Rights;
+use super::connection::Connection;
+use super::fanout::{Fanout, Order};
+use super::shared::{Counters, Shared};
+use super::{http, redis};
+use crate::{Engine, Namespace, Topic};
+use slab::Slab;
+use std::time::{Duration, Instant};
+
+/// What others can see of a connection, in `CLIENT LIST`.
+#[derive(Clone, Default)]
+pub(super) struct Identity {
+    pub(super) name: Box<str>,
+    /// Its library's name and version.
+    pub(super) library: [Box<str>; 2],
+    /// To channels, patterns and shard channels.
+    pub(super) subscriptions: [u32; 3],
+    pub(super) last_command: &'static str,
+    pub(super) database: u8,
+    pub(super) dialect: redis::Dialect,
+}
+
+impl Identity {
+    fn count_of(&mut self, topic: Topic<'_>) -> &mut u32 {
+        &mut self.subscriptions[match topic {
+            Topic::Pattern(_) => 1,
+            Topic::Channel(name) => 2 * usize::from(name.namespace == Namespace::Shard),
+        }]
+    }
+}
+
+/// A session lets others have a turn once it has published or replied this much, or taken this long.
+const BYTES_PER_TURN: usize = 1 << 20;
+const LONGEST_TURN: Duration = Duration::from_millis(1);
+
+/// One connection, during its session's turn.
+pub(super) struct Client<'a> {
+    /// Which event loop this is.
+    pub(super) index: usize,
+    pub(super) key: usize,
+    pub(super) server: &'a Shared,
+    pub(super) connections: &'a mut Slab<Connection>,
+    pub(super) fanout: &'a mut Fanout,
+    /// Replies that are not in the outbox yet.
+    pub(super) out: &'a mut Vec<u8>,
+    /// Set to close the connection once its output is sent.
+    pub(super) closing: bool,
+    pub(super) turn: Turn,
+}
+
+/// What a session's turn has come to.
+#[derive(Default)]
+pub(super) struct Turn {
+    pub(super) published: usize,
+    replied: usize,
+    started: Option<Instant>,
+    /// It stopped early, and wants another turn even without new input.
+    pub(super) yielded: bool,
+    /// When to give it `Cue::Alarm`, if that has changed.
+    pub(super) alarm: Option<Option<Instant>>,
+    /// When the connection must end, if that has changed.
+    pub(super) expiry: Option<Option<Instant>>,
+    /// The place that is kept for a reply which is still being made.
+    kept: Option<Order>,
+}
+
+impl<'a> Client<'a> {
+    pub(super) fn engine(&self) -> &'a Engine {
+        &self.server.engine
+    }
+
+    pub(super) fn counters(&self) -> &'a Counters {
+        &self.server.counters[self.index]
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.connections[self.key].id
+    }
+
+    #[inline]
+    pub(super) fn identity(&mut self) -> &mut Identity {
+        &mut self.connections[self.key].identity
+    }
+
+    #[inline]
+    pub(super) fn rights(&self) -> &Rights {
+        &self.connections[self.key].rights
+    }
+
+    pub(super) fn stamper(&mut self) -> &mut Option<Box<http::Stamper>> {
+        &mut self.connections[self.key].wire.stamper
+    }
+
+    /// Whether it has sent input that the server has put off reading.
+    pub(super) fn is_held_up(&self) -> bool {
+        self.connections[self.key].listed
+    }
+
+    /// How long ago it was last sent a message or a reply.
+    pub(super) fn silence(&self) -> Duration {
+        self.connections[self.key].written.elapsed()
+    }
+
+    pub(super) fn set_alarm(&mut self, after: Option<Duration>) {
+        self.turn.alarm = Some(after.and_then(|after| Instant::now().checked_add(after)));
+    }
+
+    /// Asks for `Cue::Drained`.
+    pub(super) fn await_drain(&mut self) {
+        self.connections[self.key].awaits_drain = true;
+    }
+
+    /// Whether the session must leave the rest of its input for later.
+    #[inline]
+    pub(super) fn must_stop(&mut self) -> bool {
+        let is_long = self.turn.started.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN;
+        self.turn.yielded = is_long || self.turn.replied + self.out.len() + self.turn.published > BYTES_PER_TURN;
+        self.closing || self.turn.yielded || self.connections[self.key].wait.is_some()
+    }
+
+    /// Fixes the place of the replies so far: before any message that is not yet encoded.
+    pub(super) fn commit_replies(&mut self) {
+        if self.turn.kept.is_none() && !self.out.is_empty() {
+            let order = self.fanout.next_order();
+            self.commit_at(order);
+        }
+    }
+
+    fn commit_at(&mut self, order: Order) {
+        self.turn.replied += self.out.len();
+        self.fanout.reply(self.key, order, self.out);
+        self.out.clear();
+    }
+
+    /// Keeps all that `reply` says together, ahead of any message that is encoded meanwhile.
+    pub(super) fn as_one_reply(&mut self, reply: impl FnOnce(&mut Self)) {
+        self.commit_replies();
+        let order = *self.turn.kept.insert(self.fanout.next_order());
+        reply(self);
+        self.turn.kept = None;
+        self.commit_at(order);
+    }
+
+    /// Puts every message that has been published before whatever is replied next.
+    pub(super) fn catch_up(&mut self) {
+        self.commit_replies();
+        self.fanout.catch_up();
+    }
+}

@@ -1,0 +1,80 @@
+//! TLS, with real clients. Chromium's turn is in `browser`.
+
+use crate::server::*;
+use crate::support::*;
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+fn curl(server: &Server, trusted: &Path, target: &str) -> Command {
+    let mut command = Command::new("curl");
+    command
+        .args(["-sSfN", "--noproxy", "*", "--cacert"])
+        .arg(trusted)
+        .arg(format!("https://{}{target}", server.http_address()));
+    command
+}
+
+fn lines_of(command: &mut Command) -> (Process, impl Iterator<Item = String> + use<>) {
+    let mut process = Process(command.stdout(Stdio::piped()).spawn().unwrap());
+    let lines = BufReader::new(process.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    (process, lines)
+}
+
+#[test]
+fn large_and_small_messages_reach_clients_that_pause() {
+    let folder = tempfile::tempdir().unwrap();
+    let (server, cert) = (Server::with_http(&certify(folder.path())), folder.path().join("cert.pem"));
+    let own = |verb| {
+        let mut command = tmq();
+        command
+            .args([verb, "a", "-s", &format!("rediss://localhost:{}", server.address.port())])
+            .env("SSL_CERT_FILE", &cert);
+        command
+    };
+    let (_redis, mut by_redis) =
+        lines_of(server.redis_cli().args(["--tls", "--cacert"]).arg(&cert).args(["subscribe", "a"]));
+    let (_curl, by_curl) = lines_of(&mut curl(&server, &cert, "/events?channel=a&channel=b&since=0"));
+    let (_sub, mut by_sub) = lines_of(own("sub").args(["--since", "all"]));
+    assert_eq!(by_redis.nth(2).unwrap(), "1");
+    let sent: Vec<_> = (0..2000).map(|n| n.to_string().repeat(if n % 200 == 1 { 300_000 } else { 1 })).collect();
+    let mut publisher = own("pub").stdin(Stdio::piped()).spawn().unwrap();
+    publisher.stdin.take().unwrap().write_all(sent[..1999].join("\n").as_bytes()).unwrap();
+    assert!(publisher.wait().unwrap().success());
+    succeed(curl(&server, &cert, "/channels/a").args(["-d", &sent[1999]]));
+    let (mut by_redis, mut by_curl) = (by_redis.skip(2).step_by(3), by_curl.filter(|line| line.starts_with("data")));
+    for expected in sent {
+        assert!(by_redis.next().unwrap() == expected && by_sub.next().unwrap() == expected);
+        assert!(by_curl.next().unwrap().ends_with(&format!(":\"{expected}\"}}")));
+    }
+}
+
+#[test]
+fn sighup_reloads_the_certificate_and_keeps_it_if_the_new_one_is_bad() {
+    let folder = tempfile::tempdir().unwrap();
+    let (server, cert) = (Server::with_http(&certify(folder.path())), folder.path().join("cert.pem"));
+    let (_open, mut stream) = lines_of(&mut curl(&server, &cert, "/events?channel=a"));
+    stream.next().unwrap();
+    certify(folder.path());
+    let post = || curl(&server, &cert, "/channels/a").args(["-d", "x"]).output().unwrap().status.success();
+    assert!(!post());
+    server.signal("HUP");
+    eventually("it reloads", || server.log().contains("reloaded the certificate"));
+    assert!(post() && stream.any(|line| line == "data: x"));
+    std::fs::write(folder.path().join("key.pem"), "").unwrap();
+    server.signal("HUP");
+    eventually("it complains", || server.log().contains("reloaded nothing: --tls-key"));
+    assert!(post());
+    let mut plain = server.connect();
+    plain.send("PING\r\n");
+    assert!(plain.frame().is_none());
+}
+
+#[test]
+fn a_key_that_is_not_the_certificates_is_refused() {
+    let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (one, other) = (certify(one.path()), certify(other.path()));
+    let flags: Vec<_> = one.split(' ').take(2).chain(other.split(' ').skip(2)).collect();
+    assert!(refusal(&flags).contains("cannot use --tls-cert with --tls-key"));
+    assert!(refusal(&flags[..2]).contains("--tls-key"));
+}
