@@ -14,7 +14,7 @@ RELEASE := $(TARGET)/release
 DIST := $(TARGET)/dist
 SOURCES := Cargo.toml Cargo.lock $(shell find src -type f)
 
-.PHONY: all install uninstall erlang nif bench-erlang header test tools lint loom sanitize
+.PHONY: all install uninstall erlang nif bench-erlang header test tools lint loom sanitize fuzz soak
 .DELETE_ON_ERROR:
 
 all: $(DIST)/libtmq.a $(DIST)/libtmq.so.$(VERSION)
@@ -92,6 +92,7 @@ test: tools all erlang
 
 lint: tools
 	$(CARGO) fmt --all --check
+	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
@@ -110,3 +111,13 @@ loom:
 sanitize:
 	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
 		--target $$(rustc --print host-tuple) --target-dir $(TARGET)/sanitize
+
+FUZZ_SECONDS ?= 300
+
+# `make -j2 fuzz` runs two targets at a time, and `make fuzz-http` just that one.
+fuzz: $(patsubst fuzz/targets/%.rs,fuzz-%,$(wildcard fuzz/targets/*.rs))
+
+fuzz-%:
+	$(CARGO) fuzz --version || $(CARGO) install --locked cargo-fuzz
+	mkdir -p fuzz/corpus/$*
+	RUSTC_BOOTSTRAP=1 $(CARGO) fuzz run $* fuzz/corpus/$* fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=2048

@@ -42,10 +42,11 @@ pub fn cost(pattern: &[u8]) -> usize {
 
 /// Whether every name that `inner` matches is sure to match `outer`. It may say no where the answer is yes.
 pub fn covers(outer: &[u8], inner: &[u8]) -> bool {
+    if is_literal(inner) {
+        return matches(outer, inner);
+    }
     let prefix = literal_prefix(outer);
-    outer == inner
-        || (is_literal(inner) && matches(outer, inner))
-        || (&outer[prefix.len()..] == b"*" && literal_prefix(inner).starts_with(prefix))
+    outer == inner || (&outer[prefix.len()..] == b"*" && literal_prefix(inner).starts_with(prefix))
 }
 
 /// Matches up to the first star. Returns what is left of both.

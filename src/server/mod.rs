@@ -12,6 +12,9 @@ mod event_loop;
 mod failure;
 mod fanout;
 mod figures;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzz;
 mod http;
 mod janus;
 mod json;
@@ -30,21 +33,14 @@ pub use options::{EngineOptions, Options, parse_address, parse_duration};
 
 use crate::Engine;
 use crate::engine::sys;
-use access::Access;
-use event_loop::{DOOR, EventLoop};
+use event_loop::EventLoop;
 use listener::Listener;
-use pressure::Pressure;
 use protocol::Protocol;
-use shared::{Door, Shared};
+use shared::Shared;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::Instant;
-use tls::Certificate;
-
-/// The most that publishers may be ahead of the slowest event loop.
-const MAX_WINDOW: usize = 8 << 20;
+use std::thread::JoinHandle;
 
 /// A running server. Dropping it sends subscribers what has been pushed, for up to five seconds,
 /// and then closes their connections.
@@ -58,41 +54,14 @@ pub struct Server {
 impl Server {
     /// Binds the listeners and starts the event loops.
     pub fn start(engine: &Engine, options: Options) -> io::Result<Self> {
-        let access = Access::new(&options.access)?;
-        let certificate = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
-        let certificate = certificate.map(|(chain, key)| Certificate::load(chain, key)).transpose()?;
-        let loops = options.threads.map_or_else(thread::available_parallelism, Ok)?.get();
-        let buffer_share = options.buffer_share(loops, engine.config())?;
-        let mut listeners = bind(&options, access.has_credentials() || options.access.no_auth)?;
+        let (mut shared, polls) = Shared::new(engine, options)?;
+        let mut listeners = bind(&shared.options, shared.access.has_credentials() || shared.options.access.no_auth)?;
+        EventLoop::register(&polls[0], &listeners)?;
         let addresses: Vec<_> = listeners.iter().filter_map(|listener| listener.address.as_socket()).collect();
         let urls = listeners.iter().map(Listener::url).collect();
-        let is_redis = |listener: &&Listener| listener.protocol == Protocol::Redis;
-        let port = listeners
-            .iter()
-            .filter(is_redis)
-            .find_map(|listener| listener.address.as_socket())
-            .map_or(0, |address| address.port());
-        let polls = (0..loops).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
-        let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
-        let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
-        EventLoop::register(&polls[0], &listeners)?;
-        let window = MAX_WINDOW.min(engine.config().max_memory / 16).min(options.max_lag / 8).min(buffer_share / 32);
-        let shared = Arc::new(Shared {
-            engine: engine.clone(),
-            pressure: Pressure::new(window, &doors),
-            stopping: false.into(),
-            deaf: doors.iter().map(|_| false.into()).collect(),
-            open: 0.into(),
-            accepted: 0.into(),
-            counters: doors.iter().map(|_| Default::default()).collect(),
-            started: Instant::now(),
-            port,
-            access,
-            certificate,
-            buffer_share,
-            options,
-            doors,
-        });
+        shared.port =
+            addresses.first().filter(|_| listeners[0].protocol == Protocol::Redis).map_or(0, SocketAddr::port);
+        let (shared, loops) = (Arc::new(shared), polls.len());
         let mut server = Self { shared, threads: Vec::new(), addresses, urls };
         let duties: Vec<_> = (0..loops).map(|index| Duty(Arc::clone(&server.shared), index)).collect();
         for (poll, duty) in polls.into_iter().zip(duties) {

@@ -3,15 +3,20 @@
 use super::Options;
 use super::access::Access;
 use super::census::Inquiry;
+use super::event_loop::DOOR;
 use super::listener::Arrival;
 use super::pressure::Pressure;
 use super::tls::Certificate;
 use crate::{Engine, Polled};
 use crossbeam_utils::CachePadded;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Wake;
 use std::time::Instant;
+
+/// The most that publishers may be ahead of the slowest event loop.
+const MAX_WINDOW: usize = 8 << 20;
 
 pub(super) struct Shared {
     pub(super) engine: Engine,
@@ -37,6 +42,34 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// Also returns what each loop is to wait on.
+    pub(super) fn new(engine: &Engine, options: Options) -> io::Result<(Self, Vec<mio::Poll>)> {
+        let certificate = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
+        let loops = options.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
+        let buffer_share = options.buffer_share(loops, engine.config())?;
+        let polls = (0..loops).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
+        let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
+        let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
+        let window = MAX_WINDOW.min(engine.config().max_memory / 16).min(options.max_lag / 8).min(buffer_share / 32);
+        let shared = Self {
+            engine: engine.clone(),
+            access: Access::new(&options.access)?,
+            certificate: certificate.map(|(chain, key)| Certificate::load(chain, key)).transpose()?,
+            buffer_share,
+            port: 0,
+            started: Instant::now(),
+            counters: doors.iter().map(|_| Default::default()).collect(),
+            pressure: Pressure::new(window, &doors),
+            stopping: false.into(),
+            deaf: doors.iter().map(|_| false.into()).collect(),
+            open: 0.into(),
+            accepted: 0.into(),
+            options,
+            doors,
+        };
+        Ok((shared, polls))
+    }
+
     /// Loop `index` takes no more input, and the server is to stop.
     pub(super) fn go_deaf(&self, index: usize) {
         self.deaf[index].store(true, SeqCst);

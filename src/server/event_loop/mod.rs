@@ -55,6 +55,7 @@ pub(super) struct EventLoop {
     drained: VecDeque<usize>,
     throttle: Throttle,
     round: Round,
+    more_to_encode: bool,
     deadlines: BTreeSet<(Instant, usize, Timer)>,
     /// Connections that are waiting for news.
     waiting: usize,
@@ -85,6 +86,7 @@ impl EventLoop {
             drained: VecDeque::new(),
             throttle: Throttle::default(),
             round: Round::default(),
+            more_to_encode: false,
             deadlines: BTreeSet::new(),
             waiting: 0,
             budget: Budget::default(),
@@ -97,32 +99,36 @@ impl EventLoop {
 
     pub(super) fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(1024);
-        let mut more_to_encode = false;
         while !self.has_stopped() {
-            let timeout = if more_to_encode { Some(Duration::ZERO) } else { self.prepare_to_wait() };
-            match self.poll.poll(&mut events, timeout) {
-                Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-                _ => self.fanout.reader.stay_awake(),
-            }
-            self.now = Instant::now();
-            events.iter().for_each(|event| self.note(event));
-            self.keep_time();
-            for _ in 0..self.ready.len() {
-                if let Some(key) = self.ready.pop_front() {
-                    self.serve(key);
-                    self.keep_budget();
-                }
-            }
-            more_to_encode = self.encode();
-            while let Some((key, loss)) = self.fanout.cut_off.pop() {
-                self.drop_client(key, loss);
-            }
-            self.sweep();
-            self.turn_a_page();
-            self.keep_budget();
-            self.feel_pressure();
-            self.count();
+            let timeout = self.prepare_to_wait();
+            self.turn(&mut events, timeout)?;
         }
+        Ok(())
+    }
+
+    pub(super) fn turn(&mut self, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
+        match self.poll.poll(events, timeout) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => self.fanout.reader.stay_awake(),
+        }
+        self.now = Instant::now();
+        events.iter().for_each(|event| self.note(event));
+        self.keep_time();
+        for _ in 0..self.ready.len() {
+            if let Some(key) = self.ready.pop_front() {
+                self.serve(key);
+                self.keep_budget();
+            }
+        }
+        self.more_to_encode = self.encode();
+        while let Some((key, loss)) = self.fanout.cut_off.pop() {
+            self.drop_client(key, loss);
+        }
+        self.sweep();
+        self.turn_a_page();
+        self.keep_budget();
+        self.feel_pressure();
+        self.count();
         Ok(())
     }
 
@@ -139,9 +145,10 @@ impl EventLoop {
         self.counters().waiting.set(self.waiting);
     }
 
-    fn prepare_to_wait(&mut self) -> Option<Duration> {
-        let busy =
-            self.owes_report() || [&self.ready, &self.drained, &self.fanout.queue].iter().any(|it| !it.is_empty());
+    pub(super) fn prepare_to_wait(&mut self) -> Option<Duration> {
+        let busy = self.more_to_encode
+            || self.owes_report()
+            || [&self.ready, &self.drained, &self.fanout.queue].iter().any(|it| !it.is_empty());
         if busy || !self.fanout.reader.sleep(&self.waker) {
             return Some(Duration::ZERO);
         }
