@@ -121,3 +121,9 @@ fuzz-%:
 	$(CARGO) fuzz --version || $(CARGO) install --locked cargo-fuzz
 	mkdir -p fuzz/corpus/$*
 	RUSTC_BOOTSTRAP=1 $(CARGO) fuzz run $* fuzz/corpus/$* fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=2048
+
+SOAK_SECONDS ?= 60
+SOAK_CHANNELS ?= 1000
+
+soak:
+	$(CARGO) bench --locked --bench soak -- $(SOAK_SECONDS) $(SOAK_CHANNELS)

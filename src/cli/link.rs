@@ -116,10 +116,9 @@ impl Replies {
                 }
                 (b'+' | b':', _) => items.push(text.into()),
                 (b'-', _) => {
-                    return Err(io::Error::new(
-                        REFUSED,
-                        String::from_utf8_lossy(text).trim_start_matches("ERR ").to_owned(),
-                    ));
+                    let text = String::from_utf8_lossy(text);
+                    let kind = if text.starts_with("TRYAGAIN ") { io::ErrorKind::ResourceBusy } else { REFUSED };
+                    return Err(io::Error::new(kind, text.trim_start_matches("ERR ").to_owned()));
                 }
                 _ => return Err(io::Error::new(REFUSED, "the server does not speak the Redis protocol")),
             }

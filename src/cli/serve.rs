@@ -5,7 +5,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use tmq::Engine;
 use tmq::server::{EngineOptions, Options, Server};
 
 #[derive(clap::Args)]
@@ -27,7 +26,7 @@ pub(crate) fn run(Arguments { log_level, server, engine }: Arguments) -> Outcome
     env_logger::Builder::new().filter_module("tmq", log_level).format_target(false).init();
     let files = rlimit::increase_nofile_limit(u64::MAX)?;
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    let mut server = Server::start(&Engine::new(engine.into())?, server)?;
+    let mut server = Server::standalone(engine.into(), server)?;
     log::info!(
         "tmq {} with {} threads, listening on {} with {} open-files={files}",
         env!("CARGO_PKG_VERSION"),

@@ -48,7 +48,7 @@ impl ChannelHandle {
 
     /// See [`Engine::push_batch`].
     pub fn push_batch(&self, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
-        self.engine.push_many(Target::Held(&self.channel), payloads)
+        self.engine.push_many(Target::Held(&self.channel), 0, payloads)
     }
 }
 

@@ -21,6 +21,8 @@ mod push;
 mod pushers;
 mod reader;
 mod replay;
+#[cfg(feature = "server")]
+pub(crate) mod replica;
 mod retention;
 mod roster;
 mod shared;
@@ -109,7 +111,11 @@ impl Engine {
     /// Starts an engine, with one background thread that expires its history.
     pub fn new(config: Config) -> Result<Self> {
         config.validate()?;
-        let shared = Arc::new(Shared::new(config));
+        Self::start(Shared::new(config))
+    }
+
+    fn start(shared: Shared) -> Result<Self> {
+        let shared = Arc::new(shared);
         Ok(Self(Arc::new(Running { workers: Workers::start(&shared)?, shared, _last: CollectOnDrop })))
     }
 
@@ -151,10 +157,20 @@ impl Engine {
     ///
     /// If one is too large, none is stored. An empty batch returns what [`now`](Self::now) would.
     pub fn push_batch<'a>(&self, channel: impl Into<Name<'a>>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
-        self.push_many(Target::Named(channel.into()), payloads)
+        self.push_batch_marked(channel, 0, payloads)
     }
 
-    fn push_many(&self, target: Target<'_>, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
+    /// Like [`push_batch`](Self::push_batch), with a [`Message::mark`] for all.
+    pub fn push_batch_marked<'a>(
+        &self,
+        channel: impl Into<Name<'a>>,
+        mark: u8,
+        payloads: &[impl AsRef<[u8]>],
+    ) -> Result<Receipt> {
+        self.push_many(Target::Named(channel.into()), mark, payloads)
+    }
+
+    fn push_many(&self, target: Target<'_>, mark: u8, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
         if payloads.is_empty() {
             let name = match target {
                 Target::Named(name) => name,
@@ -162,7 +178,7 @@ impl Engine {
             };
             return Ok(Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) });
         }
-        self.shared().push::<true>(target, 0, payloads)
+        self.shared().push::<true>(target, mark, payloads)
     }
 
     /// A handle that pushes to a channel without looking its name up.

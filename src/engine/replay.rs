@@ -66,7 +66,7 @@ impl Shared {
         }
         let in_future = since > self.timeline.latest() && since > channel.log.tail().1.last;
         let mut cursor = self.resume(channel, if in_future { OLDEST } else { since }, self.replay_cutoff());
-        if in_future || (since != OLDEST && since < channel.origin()) {
+        if in_future || (since != OLDEST && (since < channel.origin() || self.timeline.has_lost_since(since))) {
             cursor.add_gap(Gap { timestamp: cursor.previous().max(channel.origin()), missed: None });
         }
         cursor
@@ -141,7 +141,7 @@ impl Shared {
         let forgotten = self.directory.forgotten(name);
         if since == NOW || since == OLDEST {
             Polled::nothing(settled, None)
-        } else if since < forgotten || since > self.timeline.latest() {
+        } else if since < forgotten || self.timeline.has_lost_since(since) || since > self.timeline.latest() {
             Polled::nothing(settled, Some(Gap { timestamp: settled, missed: None }))
         } else {
             Polled::nothing(settled.max(since), None)

@@ -35,6 +35,10 @@ pub(crate) struct Timeline {
     wall_minus_monotonic: u64,
     tick: u64,
     readings_can_tie: bool,
+    /// Timestamps are decided elsewhere. See `replica`.
+    pub(crate) is_assigned: bool,
+    /// Any channel may lack messages from before this time.
+    pub(crate) lost_before: AtomicU64,
     floor: CachePadded<AtomicU64>,
 }
 
@@ -55,6 +59,8 @@ impl Timeline {
             wall_minus_monotonic: wall.wrapping_sub(sys::monotonic_nanos()),
             tick,
             readings_can_tie: tick > 1 || config.clock.is_some(),
+            is_assigned: false,
+            lost_before: AtomicU64::new(0),
             floor: AtomicU64::new(0).into(),
         };
         // Above `OLDEST`, whatever the clock says.
@@ -127,6 +133,11 @@ impl Timeline {
     #[inline]
     pub(crate) fn settled(&self) -> Timestamp {
         self.clock().saturating_sub(self.tick).max(self.floor.load(SeqCst))
+    }
+
+    /// Whether any channel may lack messages after the cursor `since`.
+    pub(crate) fn has_lost_since(&self, since: Timestamp) -> bool {
+        self.is_assigned && since < self.lost_before.load(SeqCst)
     }
 
     /// A timestamp that no push which has returned exceeds.

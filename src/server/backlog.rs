@@ -37,6 +37,7 @@ impl Backlog {
     /// Returns the cursor that it starts from. It must not have the channel already.
     pub(super) fn add(&mut self, client: &mut Client<'_>, channel: &[u8], since: Timestamp) -> Outcome<Timestamp> {
         client.admit(channel.into(), self.places.len())?;
+        client.check_cursor(since)?;
         let token = self.reader.subscribe(channel, since)?;
         self.places.insert(token, self.added);
         self.added += 1;

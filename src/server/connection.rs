@@ -2,6 +2,7 @@
 
 use super::access::Rights;
 use super::client::Identity;
+use super::errand::Errand;
 use super::protocol::{Protocol, Session};
 use super::wire::Wire;
 use crate::Subscription;
@@ -34,8 +35,11 @@ pub(super) struct Connection {
     /// The spell of congestion in which it last published, and how many bytes.
     pub(super) published: (u64, usize),
     pub(super) wait: Option<Wait>,
+    pub(super) errand: Option<Box<Errand>>,
+    /// Whether this node has caught up with the backplane since the last input, if it has tried.
+    pub(super) has_caught_up: Option<bool>,
     /// By `Timer`.
-    pub(super) deadlines: [Option<Instant>; 2],
+    pub(super) deadlines: [Option<Instant>; 3],
     /// What its buffers were last counted as, in the loop's budget.
     pub(super) held: Held,
     pub(super) opened: Instant,
@@ -50,6 +54,7 @@ pub(super) enum Timer {
     Alarm,
     /// The end of its token, or of its time to authenticate.
     Expiry,
+    Errand,
 }
 
 /// Bytes in buffers that are one connection's alone.
@@ -93,7 +98,9 @@ impl Connection {
             awaits_drain: false,
             published: (0, 0),
             wait: None,
-            deadlines: [None; 2],
+            errand: None,
+            has_caught_up: None,
+            deadlines: [None; 3],
             held: Held::default(),
             opened: now,
             active: now,
@@ -114,7 +121,7 @@ impl Connection {
             }
             read => read.unwrap_or(0),
         };
-        self.at_end = len == 0;
+        (self.at_end, self.has_caught_up) = (len == 0, None);
         self.peer_closed |= self.wire.has_ended();
         // A short read has emptied the socket, and saves the call that would say so.
         self.readable = len == buffer.len() || (self.peer_closed && !self.at_end);

@@ -32,6 +32,7 @@ pub(super) fn figures(server: &Shared) -> Vec<Figure> {
         ("history_messages", "Messages that can be replayed", stats.messages),
         ("history_bytes", "Memory that counts against max-memory", stats.bytes as u64),
         ("history_limit_bytes", "max-memory", server.engine.config().max_memory as u64),
+        ("healthy", "1, or 0 while the backplane is unavailable", server.check_health().is_ok().into()),
         ("buffer_bytes", "Memory that counts against max-buffers", sum(|of| &of.buffered)),
         ("buffer_limit_bytes", "max-buffers", (server.buffer_share * server.doors.len()) as u64),
         ("resident_bytes", "Resident memory of the process", resident_bytes()),

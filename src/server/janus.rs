@@ -1,7 +1,7 @@
 //! The protocol of Janus, also called hotwheels. A client's frames end with byte 0, the server's with byte 1.
 
 use super::client::Client;
-use super::protocol::{Cue, Encoding};
+use super::protocol::{Ack, Cue, Encoding};
 use crate::{Message, Origin, Timestamp};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::Deserialize;
@@ -144,7 +144,7 @@ impl Session {
 
 fn publish(client: &mut Client<'_>, object: &[u8]) -> Result<(), Refusal> {
     let Published { topic } = serde_json::from_str(str::from_utf8(object)?)?;
-    client.publish_marked(topic.as_bytes().into(), OBJECT, object)?;
+    client.publish(topic.as_bytes().into(), OBJECT, &[object], Ack::None);
     client.closing = true;
     Ok(())
 }

@@ -5,9 +5,11 @@ mod logging;
 
 mod access;
 mod backlog;
+mod backplane;
 mod census;
 mod client;
 mod connection;
+mod errand;
 mod event_loop;
 mod failure;
 mod fanout;
@@ -29,10 +31,12 @@ mod tls;
 mod wire;
 
 pub use access::{AccessOptions, Grant, Secret};
+pub use backplane::BackplaneOptions;
 pub use options::{EngineOptions, Options, parse_address, parse_duration};
 
-use crate::Engine;
+use crate::engine::replica::Replica;
 use crate::engine::sys;
+use crate::{Config, Engine};
 use event_loop::EventLoop;
 use listener::Listener;
 use protocol::Protocol;
@@ -52,8 +56,25 @@ pub struct Server {
 }
 
 impl Server {
-    /// Binds the listeners and starts the event loops.
+    /// Serves an engine that the program uses too.
     pub fn start(engine: &Engine, options: Options) -> io::Result<Self> {
+        if options.backplane.url.is_some() {
+            let cause = "--backplane is only for `tmq serve`: a push in this process would bypass the shared order";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        Self::launch(engine, options, None)
+    }
+
+    /// Serves an engine of its own, which may follow a backplane.
+    pub fn standalone(config: Config, options: Options) -> io::Result<Self> {
+        if options.backplane.url.is_none() {
+            return Self::start(&Engine::new(config).map_err(io::Error::other)?, options);
+        }
+        let replica = Replica::new(config).map_err(io::Error::other)?;
+        Self::launch(&replica.engine.clone(), options, Some(replica))
+    }
+
+    fn launch(engine: &Engine, options: Options, replica: Option<Replica>) -> io::Result<Self> {
         let (mut shared, polls) = Shared::new(engine, options)?;
         let mut listeners = bind(&shared.options, shared.access.has_credentials() || shared.options.access.no_auth)?;
         EventLoop::register(&polls[0], &listeners)?;
@@ -63,11 +84,14 @@ impl Server {
             addresses.first().filter(|_| listeners[0].protocol == Protocol::Redis).map_or(0, SocketAddr::port);
         let (shared, loops) = (Arc::new(shared), polls.len());
         let mut server = Self { shared, threads: Vec::new(), addresses, urls };
-        let duties: Vec<_> = (0..loops).map(|index| Duty(Arc::clone(&server.shared), index)).collect();
-        for (poll, duty) in polls.into_iter().zip(duties) {
-            let (index, listeners) = (duty.1, std::mem::take(&mut listeners));
+        let duties: Vec<_> = (0..loops).map(|index| Duty(Arc::clone(&server.shared), Some(index))).collect();
+        if let Some((backplane, replica)) = server.shared.backplane.as_ref().zip(replica) {
+            backplane.start(&server.shared, replica, &mut server.threads)?;
+        }
+        for (index, (poll, duty)) in polls.into_iter().zip(duties).enumerate() {
+            let listeners = std::mem::take(&mut listeners);
             server.threads.push(sys::spawn_deaf(&format!("tmq-loop-{index}"), move || {
-                if let Err(error) = EventLoop::new(index, Arc::clone(&duty.0), poll, listeners).run() {
+                if let Err(error) = EventLoop::new(index, Arc::clone(duty.server()), poll, listeners).run() {
                     log::error!("the server is stopping, because an event loop failed: {error}");
                 }
             })?);
@@ -167,12 +191,23 @@ fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener>
     Ok(listeners)
 }
 
-/// One loop's part in the server. With a loop missing, clients would be left waiting, so all go together.
-struct Duty(Arc<Shared>, usize);
+/// One thread's part in the server, and which loop it is, if it is one. With a thread missing,
+/// clients would be left waiting, so all go together.
+struct Duty(Arc<Shared>, Option<usize>);
+
+impl Duty {
+    fn helper(server: &Arc<Shared>) -> Self {
+        Self(Arc::clone(server), None)
+    }
+
+    fn server(&self) -> &Arc<Shared> {
+        &self.0
+    }
+}
 
 impl Drop for Duty {
     fn drop(&mut self) {
-        self.0.go_deaf(self.1);
+        self.1.map_or_else(|| self.0.stop(), |index| self.0.go_deaf(index));
     }
 }
 

@@ -1,7 +1,7 @@
 //! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
 
-use super::AccessOptions;
 use super::http::{parse_host, parse_origin};
+use super::{AccessOptions, BackplaneOptions};
 use crate::Config;
 use clap::{Args, Command, FromArgMatches};
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -76,6 +76,10 @@ pub struct Options {
     /// Who may do what.
     #[command(flatten)]
     pub access: AccessOptions,
+
+    /// Where many servers get one order from.
+    #[command(flatten)]
+    pub backplane: BackplaneOptions,
 }
 
 const DEFAULT_BUFFER_SHARE: usize = 256 << 20;
@@ -145,7 +149,7 @@ impl From<EngineOptions> for Config {
 }
 
 /// As in Redis's configuration, `mb` is 1024 × 1024.
-fn parse_size(text: &str) -> Result<usize, String> {
+pub(super) fn parse_size(text: &str) -> Result<usize, String> {
     let size =
         parse_size::Config::new().with_binary().parse_size(text.trim()).ok().and_then(|size| size.try_into().ok());
     size.ok_or_else(|| "expected a size such as 4096, 512KiB or 64mb".into())

@@ -41,6 +41,8 @@ impl Poll {
 
     /// The answer after a wait, which brought `news` or else ran out.
     pub(super) fn end(&self, client: &mut Client<'_>, news: Option<&Polled>) -> Outcome<Page> {
+        // A waiter hears of no loss in the backplane, and a poll does.
+        let news = news.filter(|_| self.since >= client.engine().lost_before());
         let polled = news.cloned().map_or_else(|| client.poll(&self.channel, self.since, self.count), Ok)?;
         Ok(Page::new(client, polled))
     }

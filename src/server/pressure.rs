@@ -6,9 +6,17 @@
 //! slow subscriber slows nobody.
 
 use super::shared::Door;
+use crate::Name;
 use crossbeam_utils::CachePadded;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+/// What publishing costs the loops, in bytes.
+#[inline]
+pub(super) fn cost(channel: Name<'_>, payloads: &[&[u8]]) -> usize {
+    const PER_MESSAGE: usize = 64;
+    payloads.iter().map(|payload| payload.len() + channel.bytes.len() + PER_MESSAGE).sum()
+}
 
 pub(super) struct Pressure {
     pub(super) window: u64,
@@ -72,6 +80,11 @@ impl Pressure {
         }
         self.loops[index].waiting.store(true, SeqCst);
         self.backlog(index) > self.window
+    }
+
+    /// The same for a publisher that is no loop, and is not woken.
+    pub(super) fn is_behind(&self) -> bool {
+        self.backlog(usize::MAX) > self.window
     }
 
     fn backlog(&self, index: usize) -> u64 {

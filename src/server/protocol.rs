@@ -3,7 +3,7 @@
 use super::client::Client;
 use super::failure::Failure;
 use super::{http, janus, redis};
-use crate::{Event, Polled};
+use crate::{Event, Polled, Receipt};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Protocol {
@@ -96,6 +96,30 @@ impl Encoding {
             (Self::Redis(_) | Self::Janus, Event::Gap(..)) => unreachable!("their subscribers are closed instead"),
             (Self::Events(format), _) => format.encode(event, to),
             (Self::WebSocket, _) => http::encode_frame(event, to),
+        }
+    }
+}
+
+/// How to tell a publisher the outcome, which with a backplane comes after its turn.
+pub(super) enum Ack {
+    /// It cannot be told, or has asked not to be.
+    None,
+    Redis(redis::Answer),
+    Http(http::Responder),
+    /// With the request's id.
+    WebSocket(Option<Box<serde_json::value::RawValue>>),
+}
+
+impl Ack {
+    /// For `count` messages of one run.
+    #[inline]
+    pub(super) fn write(&self, outcome: Result<Receipt, &Failure>, count: usize, to: &mut Vec<u8>) {
+        match (self, outcome) {
+            (Self::None, Ok(_)) => {}
+            (Self::None, Err(failure)) => log_limited!(Warn, "a publish that takes no reply has failed: {failure}"),
+            (Self::Redis(answer), _) => (0..count).for_each(|_| answer.write(outcome, to)),
+            (Self::Http(responder), _) => responder.acknowledge(outcome, to),
+            (Self::WebSocket(id), _) => http::websocket::acknowledge(id.as_deref(), outcome, to),
         }
     }
 }

@@ -2,12 +2,14 @@
 
 use super::Options;
 use super::access::Access;
+use super::backplane::Backplane;
 use super::census::Inquiry;
 use super::event_loop::DOOR;
+use super::failure::Outcome;
 use super::listener::Arrival;
 use super::pressure::Pressure;
 use super::tls::Certificate;
-use crate::{Engine, Polled};
+use crate::{Engine, Polled, Receipt};
 use crossbeam_utils::CachePadded;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -22,6 +24,7 @@ pub(super) struct Shared {
     pub(super) engine: Engine,
     pub(super) options: Options,
     pub(super) access: Access,
+    pub(super) backplane: Option<Backplane>,
     pub(super) certificate: Option<Certificate>,
     /// Each loop's part of `max_buffers`.
     pub(super) buffer_share: usize,
@@ -55,6 +58,7 @@ impl Shared {
             engine: engine.clone(),
             access: Access::new(&options.access)?,
             certificate: certificate.map(|(chain, key)| Certificate::load(chain, key)).transpose()?,
+            backplane: options.backplane.url.is_some().then(|| Backplane::new(&options.backplane)).transpose()?,
             buffer_share,
             port: 0,
             started: Instant::now(),
@@ -74,6 +78,14 @@ impl Shared {
     pub(super) fn go_deaf(&self, index: usize) {
         self.deaf[index].store(true, SeqCst);
         self.stop();
+    }
+
+    pub(super) fn check_health(&self) -> Outcome {
+        self.backplane.as_ref().map_or(Ok(()), Backplane::check_health)
+    }
+
+    pub(super) fn is_deaf(&self) -> bool {
+        self.deaf.iter().all(|deaf| deaf.load(SeqCst))
     }
 
     pub(super) fn stop(&self) {
@@ -127,6 +139,14 @@ pub(super) enum Mail {
         wait: u64,
         polled: Polled,
     },
+    /// The outcome of a connection's errand, run by run.
+    Receipts {
+        key: usize,
+        errand: u64,
+        receipts: Outcome<Vec<Receipt>>,
+    },
+    /// The backplane may have lost messages.
+    Loss,
     Inquiry(Inquiry),
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod admin;
+mod backplane;
 mod bad_input;
 mod browser;
 mod clients;
@@ -15,6 +16,7 @@ mod load;
 mod operation;
 mod pub_and_sub;
 mod pubsub;
+mod relay;
 mod replay;
 mod resuming;
 #[path = "../support/server.rs"]

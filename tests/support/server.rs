@@ -30,32 +30,39 @@ pub fn tool(path: &str) -> PathBuf {
 
 /// A real Redis: conda-forge's, which is recent, or else the system's.
 pub struct Redis {
-    process: Process,
+    pub process: Process,
     pub address: SocketAddr,
     pub is_8_or_later: bool,
+    _folder: tempfile::TempDir,
 }
 
 impl Redis {
     pub fn start() -> Self {
-        let program =
-            Some(tool("redis/bin/redis-server")).filter(|recent| recent.exists()).unwrap_or("redis-server".into());
-        let address = free_address();
-        let mut command = Command::new(program);
-        command.args([
+        Self::start_at(free_address(), "")
+    }
+
+    pub fn command(address: SocketAddr, first: &[&str], flags: &str) -> Command {
+        let mut command = Command::new(
+            Some(tool("redis/bin/redis-server")).filter(|it| it.exists()).unwrap_or("redis-server".into()),
+        );
+        command.args(first).args([
             "--bind",
             "127.0.0.1",
             "--port",
             &address.port().to_string(),
-            "--save",
-            "",
             "--maxclients",
             "19900",
         ]);
-        let process = Process(command.stdout(Stdio::null()).spawn().unwrap());
+        command.args(flags.split_whitespace()).stdout(Stdio::null());
+        command
+    }
+
+    pub fn start_at(address: SocketAddr, flags: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let process = Process(Self::command(address, &["--save", ""], flags).current_dir(&folder).spawn().unwrap());
         eventually("Redis listens", || TcpStream::connect(address).is_ok());
         let info = Client::connect(address).call(&["INFO", "server"]);
-        let major: u32 = info.split_once("redis_version:").unwrap().1.split('.').next().unwrap().parse().unwrap();
-        Self { process, address, is_8_or_later: major >= 8 }
+        Self { process, address, is_8_or_later: !info.contains("redis_version:7."), _folder: folder }
     }
 
     pub fn pid(&self) -> u32 {
@@ -75,7 +82,10 @@ impl Server {
     pub fn spawn(command: &mut Command) -> Self {
         let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
         let mut lines = BufReader::new(process.0.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let first = lines.next().unwrap();
+        let mut first = String::new();
+        while !first.contains("listening on") {
+            first = format!("{first}\n{}", lines.next().expect(&first));
+        }
         let address = listener(&first, "redis");
         let log = Arc::new(Mutex::new(first));
         let sink = log.clone();
@@ -140,6 +150,11 @@ pub enum Frame {
 }
 
 impl Frame {
+    pub fn items(&self) -> &[Self] {
+        let Self::List(items) = self else { panic!("not a list: {self}") };
+        items
+    }
+
     pub fn bytes(&self) -> &[u8] {
         let Self::Bulk(bytes) = self else { panic!("not a string: {self}") };
         bytes

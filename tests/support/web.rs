@@ -76,7 +76,7 @@ impl EventStream {
                 Some(("event", event)) => name = event.into(),
                 Some(("data", more)) => data.push(more.to_string()),
                 _ if line == "\n" => return (!data.is_empty()).then(|| ServerEvent { name, data: data.join("\n") }),
-                _ => assert!(line == ":\n" || line.starts_with("retry: "), "{line:?}"),
+                _ => assert!(line.starts_with(':') || line.starts_with("retry: "), "{line:?}"),
             }
         }
     }

@@ -4,7 +4,7 @@
 
 -export([push/2, now/1, poll/2, subscribe/3, set_global_age/1]).
 -export([poll/3, subscribe/4, unsubscribe/2, psubscribe/2, punsubscribe/2]).
--export([subscribers/1, stats/0, listen/1, stop_listening/1]).
+-export([broadcast/2, subscribers/1, stats/0, listen/1, stop_listening/1]).
 -export_type([channel/0, pattern/0, timestamp/0, since/0, subscriber/0, missed/0, failure/0]).
 
 %% A string and a binary with the same text, in UTF-8, are the same channel.
@@ -35,6 +35,14 @@ push(Channel, Message) ->
     case spend(Message, ?SMALL_TERM) > 0 of
         true -> push(name(Channel), ?TERM, term_to_binary(Message));
         false -> push_large(name(Channel), Message, application:get_env(tinymq, max_message, 0))
+    end.
+
+%% @doc Pushes here and on every connected node that runs tinymq. The timestamp is this node's alone.
+-spec broadcast(channel(), term()) -> {ok, timestamp()} | failure().
+broadcast(Channel, Message) ->
+    case push(Channel, Message) of
+        {ok, _} = Pushed -> ok = tinymq_relay:tell_others(Channel, Message), Pushed;
+        Failure -> Failure
     end.
 
 %% A term that shares its parts can be small in memory and endless when encoded.

@@ -28,7 +28,8 @@ tinymq_test_() ->
         ?CASE(helpers_may_crash_and_the_module_reload, []),
         ?CASE(stopping_frees_everything, []),
         ?CASE(sockets_share_the_channels, []),
-        ?CASE(subscribers_on_another_node, [])
+        ?CASE(subscribers_on_another_node, []),
+        ?CASE(a_broadcast_crosses_to_each_node_once, [])
     ].
 
 with_tinymq(Environment, Test) ->
@@ -293,7 +294,7 @@ every_publishers_order_holds() ->
     together([Match, Follow | Readers] ++ [fun() -> Publish(Publisher) end || Publisher <- Publishers]).
 
 kill_helpers() ->
-    Helpers = fun() -> [Pid || {_, Pid, _, _} <- supervisor:which_children(tinymq_sup), is_pid(Pid)] end,
+    Helpers = fun() -> [Pid || {_, Pid, worker, _} <- supervisor:which_children(tinymq_sup), is_pid(Pid)] end,
     Old = Helpers(),
     [exit(Pid, kill) || Pid <- Old],
     eventually(fun() -> length(Helpers() -- Old) =:= 2 end).
@@ -360,13 +361,36 @@ relay(To) ->
     receive go -> ok end,
     (fun Loop() -> receive Message -> To ! Message, Loop() end end)().
 
-subscribers_on_another_node() ->
-    {ok, Peer, Node} = peer:start_link(#{
+start_peer() ->
+    peer:start_link(#{
         name => peer:random_name(),
         host => "127.0.0.1",
         longnames => true,
         args => ["-pa", filename:dirname(code:which(?MODULE)), "-setcookie", atom_to_list(erlang:get_cookie()), "-kernel", "inet_dist_use_interface", "{127,0,0,1}"]
-    }),
+    }).
+
+a_broadcast_crosses_to_each_node_once() ->
+    [{ok, Peer, Node}, {ok, Bystander, _}] = [start_peer(), start_peer()],
+    ok = erpc:call(Node, application, start, [tinymq]),
+    Joined = fun(Where) -> length(erpc:call(Where, pg, get_members, [tinymq_relay:scope(), tinymq_relay])) =:= 2 end,
+    eventually(fun() -> Joined(node()) andalso Joined(Node) end),
+    Idle = [spawn(Node, timer, sleep, [infinity]) || _ <- lists:seq(1, 50)],
+    [{ok, _} = erpc:call(Node, tinymq, subscribe, [{room, 1}, now, Pid, ?PERSISTENT]) || Pid <- Idle],
+    Sent = fun() -> {ok, Count} = net_kernel:node_info(Node, out), Count end,
+    {Before, Messages} = {Sent(), [{N, self()} || N <- lists:seq(1, 1000)]},
+    [{ok, _} = tinymq:broadcast({room, 1}, Message) || Message <- Messages],
+    ?assert(Sent() - Before < 1100),
+    Has = fun(Where, Channel, All) -> element(3, erpc:call(Where, tinymq, poll, [Channel, undefined])) =:= All end,
+    eventually(fun() -> Has(Node, {room, 1}, Messages) end),
+    ?assert(Has(node(), {room, 1}, Messages)),
+    Scope = whereis(tinymq_relay:scope()),
+    exit(Scope, kill),
+    eventually(fun() -> not lists:member(whereis(tinymq_relay:scope()), [Scope, undefined]) andalso Joined(node()) end),
+    eventually(fun() -> {ok, _} = erpc:call(Node, tinymq, broadcast, ["back", <<"x">>]), not Has(node(), "back", []) end),
+    [peer:stop(Each) || Each <- [Peer, Bystander]].
+
+subscribers_on_another_node() ->
+    {ok, Peer, Node} = start_peer(),
     Remote = spawn(Node, ?MODULE, relay, [self()]),
     {ok, _} = tinymq:subscribe(a, now, Remote, ?PERSISTENT),
     push_all(a, lists:seq(1, 300000)),

@@ -156,7 +156,9 @@ impl Log {
                     Slot::Link { address } => break self.move_tail(&lease, address),
                     _ => return Err(Refused::Closed),
                 };
-                let timestamp = if how.earliest > floor { how.earliest } else { how.timeline.after(floor) };
+                // No cursor is ahead of an assigned time, though `disturb_closing` may have moved the floor there.
+                let is_free = how.earliest > floor || how.timeline.is_assigned;
+                let timestamp = if is_free { how.earliest } else { how.timeline.after(floor) };
                 if let Some(record) = record.filter(|_| lease.can_commit(&end, timestamp)) {
                     if lease.commit(&end, record, timestamp) {
                         return Ok(lease);

@@ -4,7 +4,7 @@ use crate::engine::channel::Channel;
 use crate::engine::log::Cursor;
 use crate::engine::name::Label;
 use crate::engine::patterns::Pattern;
-use crate::engine::{Event, Gap, Message, Name, Origin, Token};
+use crate::engine::{Event, Gap, Message, Name, Origin, Token, Topic};
 use std::sync::Arc;
 
 /// Events in their order. They point into the shared log, so nothing was copied to make them.
@@ -58,7 +58,10 @@ impl<'a> Batch<'a> {
                 let source = &reader.sources.all[*source];
                 (origin(source.channel.name(), source.token), Err(*gap))
             }
-            Part::PatternGap { token, gap } => (origin(Label::EMPTY.into(), *token), Err(*gap)),
+            Part::Notice { token, gap } => match reader.topic(*token) {
+                Some(Topic::Channel(name)) => (origin(name, *token), Err(*gap)),
+                _ => (origin(Label::EMPTY.into(), *token), Err(*gap)),
+            },
         })
     }
 }
@@ -76,7 +79,7 @@ impl Reader {
         for part in &self.parts {
             match *part {
                 Part::Messages { source, .. } | Part::Gap { source, .. } => keys.push(source),
-                Part::PatternGap { token, .. } => tokens.push(token),
+                Part::Notice { token, .. } => tokens.push(token),
             }
         }
         keys.sort_unstable();

@@ -47,7 +47,9 @@ pub struct Reader {
     subscriptions: Slab<Following>,
     tokens: HashMap<Box<[u8]>, Token>,
     patterns: usize,
-    pattern_gaps: Vec<(Token, Gap)>,
+    notices: Vec<(Token, Gap)>,
+    /// The latest loss in all channels that it has noted.
+    lost_before: Timestamp,
     bells: Bells,
     rung: Vec<usize>,
     pace: Pace,
@@ -101,7 +103,8 @@ impl Reader {
             subscriptions: Slab::new(),
             tokens: HashMap::default(),
             patterns: 0,
-            pattern_gaps: Vec::new(),
+            notices: Vec::new(),
+            lost_before: engine.shared().timeline.lost_before.load(SeqCst),
             bells: Bells::new(),
             rung: Vec::new(),
             pace: Pace::default(),
@@ -157,7 +160,9 @@ impl Reader {
     /// There is none for a pattern, nor while a gap is waiting to be received.
     pub fn cursor(&mut self, token: Token) -> Option<Timestamp> {
         let &Following::Channel { source: key, .. } = self.subscriptions.get(token.0)? else { return None };
-        let (source, settled) = (&self.sources.all[key], self.engine.shared().timeline.settled());
+        let settled = self.engine.shared().timeline.settled();
+        self.note_loss();
+        let source = Some(&self.sources.all[key]).filter(|_| self.notices.is_empty())?;
         let passed = (!source.cursor.has_gap()).then(|| source.cursor.previous().max(source.channel.origin()))?;
         if source.channel.log.fence(settled)?.sequence == source.cursor.sequence() {
             return Some(passed.max(settled));
@@ -171,12 +176,12 @@ impl Reader {
     pub fn unsubscribe(&mut self, token: Token) -> bool {
         let Some(topic) = self.topic(token) else { return false };
         self.tokens.remove(&key(topic));
+        self.notices.retain(|notice| notice.0 != token);
         match self.subscriptions.remove(token.0) {
             Following::Channel { source, .. } => drop(self.sources.remove(source)),
             Following::Pattern(followed) => {
                 self.engine.shared().patterns.remove(&followed.pattern);
                 self.patterns -= 1;
-                self.pattern_gaps.retain(|gap| gap.0 != token);
                 followed.sources.into_values().for_each(|source| drop(self.sources.remove(source)));
             }
         }
@@ -230,7 +235,7 @@ impl Reader {
     pub fn sleep(&mut self, waker: &Waker) -> bool {
         self.release();
         self.look_for_news(true);
-        self.sources.earliest().is_none() && self.pattern_gaps.is_empty() && self.bells.sleep(waker)
+        self.sources.earliest().is_none() && self.notices.is_empty() && self.bells.sleep(waker)
     }
 
     /// Lets go of the latest batch's memory, for a reader that will not receive for some time.
@@ -267,18 +272,35 @@ impl Reader {
         self.drop_finished();
     }
 
+    /// Call it after reading the time, so that no later message or cursor overtakes the notice.
+    #[inline]
+    fn note_loss(&mut self) {
+        let timeline = &self.engine.shared().timeline;
+        if timeline.has_lost_since(self.lost_before) {
+            self.lost_before = timeline.lost_before.load(SeqCst);
+            for (token, following) in &self.subscriptions {
+                let timestamp = match *following {
+                    Following::Channel { source, .. } => self.sources.all[source].cursor.previous().max(1),
+                    Following::Pattern(_) => self.lost_before,
+                };
+                self.notices.push((Token(token), Gap { timestamp, missed: None }));
+            }
+        }
+    }
+
     fn fill(&mut self, limit: usize) -> usize {
         self.bells.stay_awake();
         self.parts.clear();
         self.sources.release(false);
         loop {
-            let one_log = self.patterns == 0 && self.sources.all.len() <= 1;
-            let horizon = if one_log { NOW } else { self.engine.shared().timeline.settled() };
+            let timeline = &self.engine.shared().timeline;
+            let one_log = self.patterns == 0 && self.sources.all.len() <= 1 && !timeline.is_assigned;
+            let horizon = if one_log { NOW } else { timeline.settled() };
+            self.note_loss();
             self.look_for_news(false);
             let shared = self.engine.shared();
-            let gaps = self.pattern_gaps.drain(..limit.min(self.pattern_gaps.len()));
-            self.parts
-                .extend(gaps.inspect(|_| shared.count_gap(true)).map(|(token, gap)| Part::PatternGap { token, gap }));
+            let gaps = self.notices.drain(..limit.min(self.notices.len()));
+            self.parts.extend(gaps.inspect(|_| shared.count_gap(true)).map(|(token, gap)| Part::Notice { token, gap }));
             let len = self.parts.len();
             let len = len + self.sources.merge(shared, horizon, limit - len, &mut self.parts);
             match self.sources.earliest() {

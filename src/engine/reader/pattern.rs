@@ -44,7 +44,7 @@ impl Reader {
             // Another thread's push may have landed, in another channel, just behind the cursor.
             let may_be_overtaken = shared.counters.pushed.by_several_threads();
             if asked > now || (asked != OLDEST && (may_be_forgotten || may_be_overtaken)) {
-                self.pattern_gaps.push((token, Gap { timestamp: since, missed: None }));
+                self.notices.push((token, Gap { timestamp: since, missed: None }));
             }
         }
         self.subscriptions.insert(Following::Pattern(FollowedPattern {
@@ -81,7 +81,7 @@ impl Reader {
         }
         let lost = followed.pattern.lost.swap(0, SeqCst);
         if lost > followed.since {
-            self.pattern_gaps.push((token, Gap { timestamp: followed.since, missed: None }));
+            self.notices.push((token, Gap { timestamp: followed.since, missed: None }));
         }
     }
 

@@ -75,8 +75,8 @@ pub(super) enum Part {
         source: usize,
         gap: Gap,
     },
-    /// A pattern's loss in channels that are gone.
-    PatternGap {
+    /// A loss that no log shows, such as a pattern's in channels that are gone.
+    Notice {
         token: Token,
         gap: Gap,
     },

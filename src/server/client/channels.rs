@@ -4,15 +4,14 @@ use super::Client;
 use crate::server::access::Rights;
 use crate::server::connection::Wait;
 use crate::server::failure::{Failure, Outcome, Status};
-use crate::server::protocol::Encoding;
+use crate::server::pressure;
+use crate::server::protocol::{Ack, Encoding};
 use crate::server::shared::Mail;
-use crate::{Name, Polled, Receipt, Timestamp, Token, Topic};
+use crate::{NOW, Name, Polled, Timestamp, Token, Topic};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// What a message costs the loops beyond its name and payload, in bytes of back-pressure.
-const MESSAGE_COST: usize = 64;
 /// For a client that has not authenticated.
 const STRANGERS_SUBSCRIPTIONS: usize = 128;
 /// The most `glob_cost` of one pattern, and of all that one loop follows. Each new channel pays it
@@ -89,6 +88,7 @@ impl Client<'_> {
     /// Checks that it may subscribe to `topic`, after `others` that it is about to.
     pub(in crate::server) fn admit(&mut self, topic: Topic<'_>, others: usize) -> Outcome {
         self.check_read(topic)?;
+        self.check_cursor(NOW)?;
         let cost = if let Topic::Pattern(glob) = topic { self.check_glob(glob)? } else { 0 };
         let (most, limit) = match self.server.options.max_subscriptions {
             most if most < STRANGERS_SUBSCRIPTIONS || self.rights().is_authenticated => {
@@ -115,31 +115,64 @@ impl Client<'_> {
         }
     }
 
+    /// Publishes `payloads`, and has `ack` tell the outcome of each.
     #[inline]
-    fn charge(&mut self, channel: Name<'_>, payloads: &[&[u8]]) -> Outcome {
-        self.check_publish(channel, 0)?;
-        self.turn.published +=
-            payloads.iter().map(|payload| payload.len() + channel.bytes.len() + MESSAGE_COST).sum::<usize>();
-        Ok(())
+    pub(in crate::server) fn publish(&mut self, channel: Name<'_>, mark: u8, payloads: &[&[u8]], ack: Ack) {
+        let longest = payloads.iter().map(|payload| payload.len()).max().unwrap_or(0);
+        let outcome = match self.check_publish(channel, longest) {
+            Ok(()) if self.server.backplane.is_some() => return self.send_round(channel, mark, payloads, ack),
+            Ok(()) => {
+                self.turn.published += pressure::cost(channel, payloads);
+                self.engine().push_batch_marked(channel, mark, payloads).map_err(Failure::from)
+            }
+            Err(failure) => Err(failure),
+        };
+        ack.write(outcome.as_ref().copied(), payloads.len(), self.out);
     }
 
-    pub(in crate::server) fn publish(&mut self, channel: Name<'_>, payloads: &[&[u8]]) -> Outcome<Receipt> {
-        self.charge(channel, payloads)?;
-        Ok(self.engine().push_batch(channel, payloads)?)
+    fn send_round(&mut self, channel: Name<'_>, mark: u8, payloads: &[&[u8]], ack: Ack) {
+        // Redis's replies have no ids, so all that follow must wait for this one.
+        if matches!(ack, Ack::Redis(_)) {
+            self.turn.kept = Some(self.keep_place());
+        }
+        let offset = if self.turn.kept.is_some() { self.out.len() } else { 0 };
+        self.turn.errand.get_or_insert_default().add(channel, mark, payloads, ack, offset);
     }
 
-    pub(in crate::server) fn publish_marked(
-        &mut self,
-        channel: Name<'_>,
-        mark: u8,
-        payload: &[u8],
-    ) -> Outcome<Timestamp> {
-        self.charge(channel, &[payload])?;
-        Ok(self.engine().push_marked(channel, mark, payload)?)
+    /// Whether it has something on its way through the backplane, and so will get no input until that is back.
+    #[inline]
+    pub(in crate::server) fn has_errand(&self) -> bool {
+        self.turn.errand.is_some()
+    }
+
+    fn is_ahead(&self, since: Timestamp) -> bool {
+        self.server.backplane.is_some() && since != NOW && since > self.engine().latest()
+    }
+
+    /// Whether `since` may be from a node that is ahead of this one. If so, the session must leave
+    /// the request for its next turn, which comes when this node has caught up.
+    pub(in crate::server) fn must_await(&mut self, since: Timestamp) -> bool {
+        let must = self.is_ahead(since) && self.connections[self.key].has_caught_up.is_none();
+        if must {
+            self.turn.errand.get_or_insert_default().is_awaited = true;
+        }
+        must
+    }
+
+    /// Checks that this node can tell what comes after `since`.
+    pub(in crate::server) fn check_cursor(&self, since: Timestamp) -> Outcome {
+        let Some(backplane) = &self.server.backplane else { return Ok(()) };
+        if self.is_ahead(since) && self.connections[self.key].has_caught_up != Some(true) {
+            return Err(
+                Status::Unavailable.because("this node has not reached the cursor, and the backplane is unavailable")
+            );
+        }
+        backplane.check_warm()
     }
 
     pub(in crate::server) fn poll(&mut self, channel: &[u8], since: Timestamp, limit: usize) -> Outcome<Polled> {
         self.check_read(channel.into())?;
+        self.check_cursor(since)?;
         self.welcome();
         Ok(self.engine().poll(channel, since, limit)?)
     }

@@ -4,6 +4,7 @@ mod channels;
 
 use super::access::Rights;
 use super::connection::Connection;
+use super::errand::Errand;
 use super::fanout::{Fanout, Order};
 use super::shared::{Counters, Shared};
 use super::{http, redis};
@@ -65,7 +66,8 @@ pub(super) struct Turn {
     /// When the connection must end, if that has changed.
     pub(super) expiry: Option<Option<Instant>>,
     /// The place that is kept for a reply which is still being made.
-    kept: Option<Order>,
+    pub(super) kept: Option<Order>,
+    pub(super) errand: Option<Box<Errand>>,
 }
 
 impl<'a> Client<'a> {
@@ -93,6 +95,11 @@ impl<'a> Client<'a> {
 
     pub(super) fn stamper(&mut self) -> &mut Option<Box<http::Stamper>> {
         &mut self.connections[self.key].wire.stamper
+    }
+
+    /// Whether a reply from an earlier turn is still to come.
+    pub(super) fn is_owed_a_reply(&self) -> bool {
+        self.connections[self.key].errand.is_some()
     }
 
     /// Whether it has sent input that the server has put off reading.
@@ -136,13 +143,29 @@ impl<'a> Client<'a> {
         self.out.clear();
     }
 
+    /// The place for replies that must stay together from here on.
+    fn keep_place(&mut self) -> Order {
+        self.commit_replies();
+        self.turn.kept.unwrap_or_else(|| self.fanout.next_order())
+    }
+
     /// Keeps all that `reply` says together, ahead of any message that is encoded meanwhile.
     pub(super) fn as_one_reply(&mut self, reply: impl FnOnce(&mut Self)) {
-        self.commit_replies();
-        let order = *self.turn.kept.insert(self.fanout.next_order());
+        let order = self.keep_place();
+        self.turn.kept = Some(order);
         reply(self);
-        self.turn.kept = None;
-        self.commit_at(order);
+        if !self.has_errand() {
+            self.turn.kept = None;
+            self.commit_at(order);
+        }
+    }
+
+    /// Commits the replies, unless they must wait with an errand.
+    pub(super) fn end_turn(&mut self) {
+        if let (Some(errand), Some(_)) = (&mut self.turn.errand, self.turn.kept) {
+            (errand.place, errand.replies) = (self.turn.kept, self.out.split_off(0));
+        }
+        self.commit_replies();
     }
 
     /// Puts every message that has been published before whatever is replied next.

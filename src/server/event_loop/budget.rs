@@ -63,6 +63,7 @@ impl EventLoop {
     pub(super) fn count_input(&mut self, key: usize) {
         let connection = &mut self.connections[key];
         let input = connection.unused.len() + connection.session.as_ref().map_or(0, |session| session.held());
+        let input = input + connection.errand.as_ref().map_or(0, |errand| errand.size + errand.replies.len());
         let old = connection.held;
         connection.held.input = input;
         self.budget.replace(key, old, connection.held);
@@ -114,7 +115,10 @@ impl EventLoop {
         );
         self.dismiss(key, Some(&Status::Unavailable.because("the server's buffers are full; see max-buffers")));
         // One with output left cannot be waited for.
-        if self.connections.get(key).is_some_and(|connection| connection.held.output > 0 || self.fanout.has_output(key))
+        if self
+            .connections
+            .get(key)
+            .is_some_and(|connection| connection.held.output + connection.held.input > 0 || self.fanout.has_output(key))
         {
             self.close(key);
         }

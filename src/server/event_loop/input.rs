@@ -31,7 +31,9 @@ impl EventLoop {
     /// Puts a connection on the list to be served, if there is a reason to.
     pub(super) fn list(&mut self, key: usize) {
         let Some(connection) = self.connections.get_mut(key) else { return };
-        let due = if connection.wait.is_some() {
+        let due = if connection.errand.is_some() {
+            false
+        } else if connection.wait.is_some() {
             connection.peer_closed
         } else {
             connection.readable || connection.unfinished
@@ -56,7 +58,9 @@ impl EventLoop {
         let room = if throttle.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
         let most_replies =
             if connection.rights.is_authenticated { self.server.options.max_lag / 2 } else { STRANGERS_REPLIES };
-        if connection.wait.is_some() {
+        if connection.errand.is_some() {
+            connection.listed = false;
+        } else if connection.wait.is_some() {
             connection.listed = false;
             // If it has hung up, nobody is left to wait for.
             if connection.peer_closed {
@@ -150,7 +154,7 @@ impl EventLoop {
             self.begin_closing(key);
             return 0;
         };
-        client.commit_replies();
+        client.end_turn();
         let Client { closing, turn, .. } = client;
         self.replies.shrink_to(READ_BYTES);
         let connection = &mut self.connections[key];
@@ -169,6 +173,9 @@ impl EventLoop {
         }
         if let Some(expiry) = turn.expiry {
             self.set_deadline(key, Timer::Expiry, expiry);
+        }
+        if let Some(errand) = turn.errand {
+            self.begin_errand(key, errand);
         }
         if closing {
             self.begin_closing(key);

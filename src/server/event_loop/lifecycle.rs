@@ -2,6 +2,7 @@
 
 use super::{EventLoop, Stage};
 use crate::engine::sys;
+use crate::server::backplane;
 use crate::server::connection::{Connection, Held, Phase, Timer};
 use crate::server::failure::{Failure, Status};
 use crate::server::fanout::Loss;
@@ -33,6 +34,7 @@ impl EventLoop {
                     let cause = if is_token { "the token has expired" } else { "no credentials came in time" };
                     self.dismiss(key, Some(&Status::Unauthenticated.because(cause)));
                 }
+                (Timer::Errand, ..) => self.end_errand(key, None, &Err(backplane::in_doubt())),
                 (_, Phase::Open, _) => self.interrupt(key, Cue::Alarm),
                 (_, Phase::Lingering, Stage::Closing(_)) => self.linger(key),
                 // A slow link is still taking a long reply.
@@ -159,7 +161,9 @@ impl EventLoop {
     /// The connection must have begun closing.
     pub(super) fn close(&mut self, key: usize) {
         self.set_deadline(key, Timer::Alarm, None);
+        self.set_deadline(key, Timer::Errand, None);
         let connection = self.connections.remove(key);
+        self.errands.out -= usize::from(connection.errand.is_some());
         self.budget.replace(key, connection.held, Held::default());
         self.server.open.fetch_sub(1, Relaxed);
         // A forked child of the host may share the socket, so closing alone might not unregister it.
@@ -172,9 +176,11 @@ impl EventLoop {
     pub(super) fn has_stopped(&mut self) -> bool {
         if self.stage == Stage::Serving && self.server.stopping.load(SeqCst) {
             (self.stage, self.acceptor) = (Stage::Deaf, Acceptor::default());
+        }
+        if self.stage == Stage::Deaf && self.errands.out == 0 && !self.server.deaf[self.index].load(SeqCst) {
             self.server.go_deaf(self.index);
         }
-        if self.stage == Stage::Deaf && self.server.deaf.iter().all(|deaf| deaf.load(SeqCst)) {
+        if self.stage == Stage::Deaf && self.server.is_deaf() {
             self.now = Instant::now();
             self.stage = Stage::Closing(self.now + CLOSING_TIME);
             self.fanout.catch_up();

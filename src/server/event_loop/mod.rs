@@ -6,6 +6,7 @@
 //! Batches grow with the load, and a quiet loop sends at once.
 
 mod budget;
+mod errands;
 mod input;
 mod lifecycle;
 mod output;
@@ -15,6 +16,7 @@ use super::fanout::Fanout;
 use super::listener::{Acceptor, Listener};
 use super::shared::{Counters, Mail, Shared};
 use budget::Budget;
+use errands::Errands;
 use input::Throttle;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
@@ -59,6 +61,7 @@ pub(super) struct EventLoop {
     deadlines: BTreeSet<(Instant, usize, Timer)>,
     /// Connections that are waiting for news.
     waiting: usize,
+    errands: Errands,
     budget: Budget,
     stage: Stage,
     input: Vec<u8>,
@@ -89,6 +92,7 @@ impl EventLoop {
             more_to_encode: false,
             deadlines: BTreeSet::new(),
             waiting: 0,
+            errands: Errands::default(),
             budget: Budget::default(),
             stage: Stage::Serving,
             input: vec![0; input::READ_BYTES],
@@ -190,6 +194,8 @@ impl EventLoop {
         match mail {
             Mail::Connection(arrival, id) => self.adopt(arrival, id),
             Mail::News { key, wait, polled } => self.bring_news(key, wait, &polled),
+            Mail::Receipts { key, errand, receipts } => self.end_errand(key, Some(errand), &receipts),
+            Mail::Loss => self.tell_of_loss(),
             Mail::Inquiry(inquiry) => inquiry.answer(&self.connections, &mut self.fanout),
         }
     }

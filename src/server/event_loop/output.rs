@@ -97,7 +97,8 @@ impl EventLoop {
             connection.awaits_drain = false;
             self.drained.push_back(key);
         }
-        if connection.phase != Phase::Open && !self.fanout.has_output(key) && (failed || held.output == 0) {
+        let has_more = self.fanout.has_output(key) || connection.errand.is_some() || (held.output > 0 && !failed);
+        if connection.phase != Phase::Open && !has_more {
             let was_draining = std::mem::replace(&mut connection.phase, Phase::Lingering) == Phase::Draining;
             if was_draining && connection.wire.end().is_err() { self.close(key) } else { self.linger(key) }
         }

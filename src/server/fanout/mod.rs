@@ -93,6 +93,8 @@ struct Client {
     subscriptions: HashMap<Token, usize>,
     queued: bool,
     blocked: bool,
+    /// Its output waits for a reply that comes before some of it.
+    held: bool,
     /// It gets nothing more, not even a reply: that would hide what it has missed.
     cut_short: bool,
 }
@@ -100,7 +102,7 @@ struct Client {
 impl Client {
     #[inline]
     fn enqueue(&mut self, key: usize, queue: &mut VecDeque<usize>) {
-        if !self.queued && !self.blocked && !self.outbox.pending.is_empty() {
+        if !self.queued && !self.blocked && !self.held && !self.outbox.pending.is_empty() {
             self.queued = true;
             queue.push_back(key);
         }
@@ -421,6 +423,10 @@ impl Fanout {
         self.enqueue(key);
     }
 
+    pub(super) fn hold(&mut self, key: usize, held: bool) {
+        self.clients[key].held = held;
+    }
+
     /// Has the sweep write to a client, if it has output.
     pub(super) fn enqueue(&mut self, key: usize) {
         self.clients[key].enqueue(key, &mut self.queue);
@@ -433,7 +439,7 @@ impl Fanout {
         write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
     ) -> io::Result<usize> {
         let client = &mut self.clients[key];
-        if client.blocked || client.outbox.pending.is_empty() {
+        if client.blocked || client.held || client.outbox.pending.is_empty() {
             return Ok(0);
         }
         let written = match client.outbox.write(&mut self.scratch, write) {

@@ -6,6 +6,7 @@ use super::{Session, answered, refused};
 use crate::server::client::Client;
 use crate::server::failure::{Failure, Outcome, Status};
 use crate::server::poll::{MAX_COUNT, Page, Poll, parse_cursor};
+use crate::server::protocol::Ack;
 use crate::server::{json, parse_duration};
 use crate::{OLDEST, Polled};
 use std::borrow::Cow;
@@ -50,14 +51,7 @@ pub(super) fn publish(
 }
 
 fn store(client: &mut Client<'_>, responder: &Responder, channel: &[u8], body: &[u8]) -> Session {
-    match client.publish(channel.into(), &[body]) {
-        Ok(receipt) => responder.send(client.out, Status::Ok, JSON, |to| {
-            to.push(b'{');
-            json::receipt(to, receipt);
-            to.push(b'}');
-        }),
-        Err(failure) => responder.refuse(client.out, &failure),
-    }
+    client.publish(channel.into(), 0, &[body], Ack::Http(responder.clone()));
     answered(client, responder)
 }
 
@@ -115,6 +109,9 @@ pub(super) fn poll(
             }
             _ => {}
         }
+    }
+    if client.must_await(poll.since) {
+        return Ok(Session::Postponed);
     }
     Ok(match poll.begin(client, wait)? {
         Some(page) => send_page(client, responder, &page),

@@ -132,6 +132,16 @@ fn parse_query(head: &Head<'_>) -> Outcome<Query> {
 
 pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder) -> Outcome<Session> {
     let Query { channels, patterns, cursors, format } = parse_query(head)?;
+    if cursors.iter().any(|&since| client.must_await(since)) {
+        return Ok(Session::Postponed);
+    }
+    if let Err(failure) = cursors.iter().try_for_each(|&since| client.check_cursor(since)) {
+        // An EventSource gives up for good on an error status, but comes back after a stream that ends.
+        let responder = Responder { keep_alive: false, ..responder.clone() };
+        responder.begin(client.out, Status::Ok, HEADERS);
+        client.out.extend_from_slice(&[RETRY, b": ", failure.text.as_bytes(), b"\n\n"].concat());
+        return Ok(super::answered(client, &responder));
+    }
     let mut backlog = Backlog::new(client);
     let mut starts = Vec::new();
     for (place, (channel, &since)) in channels.iter().zip(cursors.iter().cycle()).enumerate() {

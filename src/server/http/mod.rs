@@ -11,6 +11,7 @@ pub(super) mod websocket;
 
 pub(super) use events::EventFormat;
 pub(super) use origin::{parse_host, parse_origin};
+pub(super) use response::Responder;
 pub(super) use stamper::Stamper;
 pub(super) use websocket::encode_frame;
 
@@ -19,7 +20,6 @@ use super::failure::{Failure, Outcome, Status};
 use super::protocol::Cue;
 use channels::{LongPoll, Upload};
 use request::{Framing, Head};
-use response::Responder;
 use std::time::Duration;
 
 /// How long a connection may be idle between requests. Proxies usually give up after 60 seconds,
@@ -29,6 +29,8 @@ const KEEP_ALIVE: Duration = Duration::from_secs(75);
 pub(super) enum Session {
     /// Between requests, with so many bytes of the next one's head.
     Ready(usize),
+    /// The request that it has not used is to be begun again, in its next turn.
+    Postponed,
     Upload(Box<Upload>),
     LongPoll(Box<LongPoll>),
     Events(Box<events::Stream>),
@@ -77,6 +79,9 @@ impl Session {
             (Self::WebSocket(socket), cue) => socket.act(client, cue),
             (Self::LongPoll(poll), Cue::News(news)) => *self = poll.end(client, Some(news)),
             (Self::LongPoll(poll), Cue::Alarm) => *self = poll.end(client, None),
+            (Self::Ready(_) | Self::Postponed, Cue::Alarm | Cue::Ending(_)) if client.is_owed_a_reply() => {
+                client.set_alarm(Some(KEEP_ALIVE))
+            }
             (Self::LongPoll(poll), Cue::Ending(reason)) => poll.abort(client, reason),
             (Self::Upload(_) | Self::Ready(_), Cue::Alarm) if client.is_held_up() => {
                 client.set_alarm(Some(client.server.options.request_timeout))
@@ -98,12 +103,15 @@ impl Session {
 
     fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let mut rest = input;
+        if matches!(self, Self::Postponed) {
+            *self = Self::default();
+        }
         loop {
             let (used, next) = match self {
                 Self::Ready(searched) => match request::parse_head(rest, *searched) {
                     Ok(Some(head)) => {
                         let (body, next) = begin(client, &head, &rest[head.len..]);
-                        (head.len + body, Some(next))
+                        (if matches!(next, Self::Postponed) { 0 } else { head.len + body }, Some(next))
                     }
                     Ok(None) => {
                         if std::mem::replace(searched, rest.len()) == 0 && !rest.is_empty() {
@@ -114,14 +122,14 @@ impl Session {
                     Err(failure) => (0, Some(refused(client, &Responder::default(), &failure))),
                 },
                 Self::Upload(upload) => upload.receive(client, rest),
-                Self::LongPoll(_) => (0, None),
+                Self::LongPoll(_) | Self::Postponed => (0, None),
                 Self::Events(_) => (rest.len(), None),
                 Self::WebSocket(socket) => (socket.receive(client, rest), None),
             };
             rest = &rest[used..];
             let Some(next) = next else { break };
             *self = next;
-            if rest.is_empty() || client.must_stop() {
+            if rest.is_empty() || client.has_errand() || client.must_stop() {
                 break;
             }
         }

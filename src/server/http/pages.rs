@@ -34,7 +34,7 @@ pub(super) fn exists(path: &str) -> bool {
 pub(super) fn serve(client: &mut Client<'_>, responder: &Responder, path: &str) -> Outcome {
     let (headers, body) = match asset(path) {
         Some((headers, text)) => (headers, text.into()),
-        None if path == "/healthz" => (JSON, r#"{"status":"ok"}"#.into()),
+        None if path == "/healthz" => client.server.check_health().map(|()| (JSON, r#"{"status":"ok"}"#.into()))?,
         None => {
             client.check_admin(path)?;
             if path == "/metrics" { (METRICS, metrics(client)) } else { (JSON, stats(client).to_string()) }

@@ -1,5 +1,6 @@
 //! Responses.
 
+use crate::Receipt;
 use crate::server::failure::{Failure, Status};
 use crate::server::json;
 use std::io::Write;
@@ -61,6 +62,17 @@ impl Responder {
         }
         let mut digits = itoa::Buffer::new();
         to.splice(start..start, ["Content-Length: ", digits.format(len), "\r\n\r\n"].concat().into_bytes());
+    }
+
+    pub(in crate::server) fn acknowledge(&self, outcome: Result<Receipt, &Failure>, to: &mut Vec<u8>) {
+        match outcome {
+            Ok(receipt) => self.send(to, Status::Ok, JSON, |to| {
+                to.push(b'{');
+                json::receipt(to, receipt);
+                to.push(b'}');
+            }),
+            Err(failure) => self.refuse(to, failure),
+        }
     }
 
     pub(super) fn refuse(&self, to: &mut Vec<u8>, failure: &Failure) {

@@ -1,6 +1,6 @@
 //! The table of commands, and the checks that come before any of them runs.
 
-use super::pubsub::{Kind, Publish};
+use super::pubsub::{Answer, Kind, Publish};
 use super::{Replies, Session, clients, encode, handshake, info, is, is_subscribed, parse, pubsub, replay};
 use crate::server::client::Client;
 use crate::server::failure::{Failure, Status};
@@ -23,6 +23,7 @@ impl From<Failure> for Refusal {
         let code = match failure.status {
             Status::Unauthenticated => "NOAUTH",
             Status::Forbidden => "NOPERM",
+            Status::Unavailable => "TRYAGAIN",
             _ => "ERR",
         };
         Refusal(format!("{code} {failure}").into())
@@ -77,9 +78,9 @@ pub(super) struct Command {
 /// Where Redis checks for too many arguments only when the command runs, so does the handler.
 #[rustfmt::skip]
 const COMMANDS: &[Command] = &[
-    Command { name: "publish", arity: (2, 2), flags: 0, run: |_, c, a| Publish::Plain.publish(c, a[0], &a[1..]) },
-    Command { name: "spublish", arity: (2, 2), flags: 0, run: |_, c, a| Publish::Shard.publish(c, a[0], &a[1..]) },
-    Command { name: "tmq.push", arity: (2, 2), flags: 0, run: |_, c, a| replay::push(c, a) },
+    Command { name: "publish", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Receivers, a) },
+    Command { name: "spublish", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Shard, Answer::Receivers, a) },
+    Command { name: "tmq.push", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Cursor, a) },
     Command { name: "tmq.poll", arity: (2, ANY), flags: 0, run: Session::poll },
     Command { name: "tmq.now", arity: (1, 1), flags: 0, run: |_, c, a| replay::now(c, a) },
     Command { name: "tmq.cursors", arity: (1, 1), flags: 0, run: |_, c, a| replay::cursors(c, a) },
@@ -200,8 +201,12 @@ impl Session {
         if let Err(Refusal(text)) = make(self, client) {
             encode::error(client.out, &text);
         }
-        if matches!(self.replies, Replies::Off | Replies::SkipThis) {
+        if self.is_muted() {
             client.out.truncate(start);
         }
+    }
+
+    pub(super) fn is_muted(&self) -> bool {
+        matches!(self.replies, Replies::Off | Replies::SkipThis)
     }
 }

@@ -11,10 +11,11 @@ mod replay;
 mod transaction;
 
 pub(super) use encode::Dialect;
+pub(super) use pubsub::Answer;
 
 use super::client::Client;
-use super::poll::Poll;
-use super::protocol::Cue;
+use super::poll::{Poll, parse_cursor};
+use super::protocol::{Ack, Cue};
 use commands::Refusal;
 use parse::{Fatal, Parser, Request};
 use pubsub::Publish;
@@ -61,9 +62,7 @@ impl Publishes<'_> {
         let (kind, channel) = self.target;
         client.counters().commands.add(self.payloads.len());
         client.identity().last_command = kind.command();
-        if let Err(Refusal(text)) = kind.publish(client, channel, &self.payloads) {
-            self.payloads.iter().for_each(|_| encode::error(client.out, &text));
-        }
+        client.publish(kind.channel(channel), 0, &self.payloads, Ack::Redis(Answer::Receivers));
         self.payloads.clear();
     }
 }
@@ -75,7 +74,9 @@ impl Session {
             Cue::News(polled) => self.end_poll(client, Some(polled)),
             Cue::Alarm | Cue::Ending(None) => self.end_poll(client, None),
             // Only as a reply: some clients cannot take an error that they did not ask for.
-            Cue::Ending(Some(failure)) if self.poll.is_some() || self.parser.has_begun() => {
+            Cue::Ending(Some(failure))
+                if self.poll.is_some() || (self.parser.has_begun() && !client.is_owed_a_reply()) =>
+            {
                 encode::error(client.out, &Refusal::from(failure.clone()).0)
             }
             Cue::Opened | Cue::Drained | Cue::Ending(_) => {}
@@ -103,12 +104,11 @@ impl Session {
                     publishes.target = (kind, channel);
                     // A new name is tried against the patterns, which takes time by its length.
                     name_bytes += channel.len();
-                    if name_bytes > NAME_BYTES_PER_LOOK
-                        && std::mem::take(&mut name_bytes) > 0
-                        && used > 0
-                        && client.must_stop()
-                    {
-                        return used;
+                    if name_bytes > NAME_BYTES_PER_LOOK && used > 0 {
+                        name_bytes = 0;
+                        if client.must_stop() {
+                            return used;
+                        }
                     }
                 }
                 publishes.payloads.push(payload);
@@ -118,6 +118,8 @@ impl Session {
             publishes.flush(client);
             match request {
                 Ok(Request::Incomplete) => return used,
+                Ok(Request::Array(_)) if must_wait(client, &words) => return used,
+                Ok(Request::Inline(_, words)) if must_wait(client, &words) => return used,
                 Ok(Request::Array(len)) => {
                     self.execute(client, &words);
                     used += len;
@@ -159,6 +161,17 @@ impl Session {
             Replies::SkipThis if self.poll.is_none() => Replies::On,
             unchanged => unchanged,
         };
+    }
+}
+
+/// Whether a request must be left until the backplane has answered. Only publishes may follow a publish at once.
+fn must_wait(client: &mut Client<'_>, words: &[impl AsRef<[u8]>]) -> bool {
+    match words {
+        [name, ..] if client.has_errand() => Publish::named(name.as_ref()).is_none() && !is(name.as_ref(), "tmq.push"),
+        [name, _, since, ..] if is(name.as_ref(), "tmq.poll") => {
+            parse_cursor(since.as_ref()).is_ok_and(|since| client.must_await(since))
+        }
+        _ => false,
     }
 }
 

@@ -1,10 +1,11 @@
 //! Publishing, subscribing, and `PUBSUB`.
 
-use super::commands::{Arguments, Outcome, err};
+use super::commands::{Arguments, Outcome, Refusal, err};
 use super::{Session, encode, is};
 use crate::server::client::Client;
-use crate::server::protocol::Encoding;
-use crate::{Name, Namespace, Topic};
+use crate::server::failure::Failure;
+use crate::server::protocol::{Ack, Encoding};
+use crate::{Name, Namespace, Receipt, Topic};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -41,17 +42,43 @@ impl Publish {
         if self == Self::Plain { "publish" } else { "spublish" }
     }
 
-    /// Publishes each of `payloads`, with a reply for each.
     #[inline]
-    pub(super) fn publish(self, client: &mut Client<'_>, channel: &[u8], payloads: Arguments<'_>) -> Outcome {
-        let kind = if self == Self::Plain { Kind::Channel } else { Kind::Shard };
-        let receivers = client.publish(kind.name(channel), payloads)?.receivers;
-        payloads.iter().for_each(|_| encode::integer(client.out, receivers));
-        Ok(())
+    pub(super) fn channel(self, name: &[u8]) -> Name<'_> {
+        if self == Self::Plain { Kind::Channel } else { Kind::Shard }.name(name)
+    }
+}
+
+/// What the reply to a publish is.
+#[derive(Clone, Copy)]
+pub(in crate::server) enum Answer {
+    Receivers,
+    Cursor,
+}
+
+impl Answer {
+    #[inline]
+    pub(in crate::server) fn write(self, outcome: Result<Receipt, &Failure>, to: &mut Vec<u8>) {
+        match (self, outcome) {
+            (Self::Receivers, Ok(receipt)) => encode::integer(to, receipt.receivers),
+            (Self::Cursor, Ok(receipt)) => encode::cursor(to, receipt.timestamp),
+            (_, Err(failure)) => encode::error(to, &Refusal::from(failure.clone()).0),
+        }
     }
 }
 
 impl Session {
+    pub(super) fn publish(
+        &mut self,
+        client: &mut Client<'_>,
+        kind: Publish,
+        answer: Answer,
+        arguments: Arguments<'_>,
+    ) -> Outcome {
+        let ack = if self.is_muted() { Ack::None } else { Ack::Redis(answer) };
+        client.publish(kind.channel(arguments[0]), 0, &arguments[1..], ack);
+        Ok(())
+    }
+
     pub(super) fn subscribe(&mut self, client: &mut Client<'_>, kind: Kind, names: Arguments<'_>) -> Outcome {
         if self.executing && kind == Kind::Shard {
             return Err(err("SSUBSCRIBE isn't allowed for a DENY BLOCKING client"));

@@ -7,12 +7,6 @@ use crate::server::poll::{MAX_COUNT, Page, Poll, parse_cursor};
 use crate::{NOW, Polled};
 use std::time::Duration;
 
-pub(super) fn push(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
-    let timestamp = client.publish(arguments[0].into(), &arguments[1..])?.timestamp;
-    encode::cursor(client.out, timestamp);
-    Ok(())
-}
-
 pub(super) fn now(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
     let now = client.poll(arguments[0], NOW, 0)?.cursor;
     encode::cursor(client.out, now);

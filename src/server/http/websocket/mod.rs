@@ -9,8 +9,8 @@ use crate::server::client::Client;
 use crate::server::failure::{Failure, Outcome, Status};
 use crate::server::json;
 use crate::server::poll::parse_cursor;
-use crate::server::protocol::{Cue, Encoding};
-use crate::{Event, NOW, Timestamp, Topic};
+use crate::server::protocol::{Ack, Cue, Encoding};
+use crate::{Event, NOW, Receipt, Timestamp, Topic};
 use frames::{Assembler, Frame, Kind, Violation};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -27,6 +27,8 @@ pub(in crate::server) struct Socket {
     assembler: Assembler,
     /// The channels that are being replayed.
     backlog: Option<Box<Backlog>>,
+    /// A message that waits for this node to catch up with the backplane.
+    postponed: Option<(Kind, Vec<u8>)>,
 }
 
 #[derive(Deserialize)]
@@ -82,7 +84,7 @@ pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>) -> Outcome<Session>
 
 impl Socket {
     pub(super) fn held(&self) -> usize {
-        self.assembler.fragments.len()
+        self.assembler.fragments.len() + self.postponed.as_ref().map_or(0, |(_, bytes)| bytes.len())
     }
 
     pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) {
@@ -99,17 +101,22 @@ impl Socket {
     pub(super) fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let (limit, was_replaying, mut used) =
             (client.engine().config().max_message + MAX_OVERHEAD, self.backlog.is_some(), 0);
+        let mut next = self.postponed.take();
         loop {
+            if let Some((kind, bytes)) = next.take() {
+                if client.server.backplane.is_some() && client.must_await(latest_cursor(&bytes)) {
+                    self.postponed = Some((kind, bytes));
+                    break;
+                }
+                self.handle(client, kind, &bytes);
+                if client.closing || used == input.len() || client.must_stop() {
+                    break;
+                }
+            }
             match self.assembler.take(&input[used..], limit) {
                 Ok(None) => break,
-                Ok(Some(Frame { len, message })) => {
-                    message.into_iter().for_each(|(kind, bytes)| self.handle(client, kind, &bytes));
-                    used += len;
-                }
-                Err(Violation(code, reason)) => close(client, code, reason),
-            }
-            if client.closing || used == input.len() || client.must_stop() {
-                break;
+                Ok(Some(Frame { len, message })) => (next, used) = (message, used + len),
+                Err(Violation(code, reason)) => break close(client, code, reason),
             }
         }
         if !was_replaying && !client.closing {
@@ -177,10 +184,7 @@ impl Socket {
                 let data = payload.xor(request.data.as_ref().map(|data| data.0.as_bytes()));
                 let data =
                     data.ok_or_else(|| Status::Invalid.because("a publish needs either data or a binary payload"))?;
-                let receipt = client.publish(channel, &[data])?;
-                if request.id.is_some() {
-                    object(client.out, "published", request.id, |to| json::receipt(to, receipt));
-                }
+                client.publish(channel, 0, &[data], Ack::WebSocket(request.id.map(RawValue::to_owned)));
             }
             (Action::Publish, _) => return Err(Status::Invalid.because("a publish needs a channel")),
         }
@@ -228,6 +232,14 @@ fn since(value: &RawValue) -> Outcome<Timestamp> {
     }
 }
 
+/// The latest cursor in a request or a list of them, or 0.
+fn latest_cursor(message: &[u8]) -> Timestamp {
+    let requests =
+        parse_list(message).map_or(vec![message], |list| list.iter().map(|it| it.get().as_bytes()).collect());
+    let cursor = |request| since(serde_json::from_slice::<Request<'_>>(request).ok()?.since?).ok();
+    requests.into_iter().filter_map(cursor).filter(|&cursor| cursor != NOW).max().unwrap_or(0)
+}
+
 fn close(client: &mut Client<'_>, code: CloseCode, reason: &str) {
     frames::write_close(client.out, code, reason);
     client.closing = true;
@@ -259,6 +271,14 @@ fn object(to: &mut Vec<u8>, kind: &str, id: Id<'_>, members: impl FnOnce(&mut Ve
         members(to);
         to.push(b'}');
     });
+}
+
+pub(in crate::server) fn acknowledge(id: Id<'_>, outcome: Result<Receipt, &Failure>, to: &mut Vec<u8>) {
+    match outcome {
+        Ok(receipt) if id.is_some() => object(to, "published", id, |to| json::receipt(to, receipt)),
+        Ok(_) => {}
+        Err(failure) => refuse(to, id, failure),
+    }
 }
 
 fn confirm(to: &mut Vec<u8>, kind: &str, id: Id<'_>, topic: Topic<'_>, cursor: Option<Timestamp>) {

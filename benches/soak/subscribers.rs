@@ -1,0 +1,179 @@
+//! Subscribers that stall, drop their connections and come back. Those with cursors must get every
+//! message. The others must get every one from the first of each connection on.
+
+use crate::server::{Client, Frame, request};
+use crate::support::text;
+use crate::web::string;
+use crate::{Soak, payload};
+use serde_json::{Value, json};
+use std::collections::{BTreeMap, HashMap};
+use std::io::BufRead;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+pub const WAYS: usize = 7;
+
+struct Subscriber<'a> {
+    soak: &'a Soak,
+    random: fastrand::Rng,
+    /// The cursor of each channel that it follows, and for SSE the id.
+    cursors: BTreeMap<String, String>,
+    last_id: String,
+    has_cursors: bool,
+    next: HashMap<usize, u64>,
+    finished: usize,
+    /// Messages until it drops this connection.
+    stamina: usize,
+}
+
+impl Subscriber<'_> {
+    fn goes_on(&self) -> bool {
+        self.stamina > 0 && self.finished < self.cursors.len()
+    }
+
+    fn check(&mut self, data: &str) {
+        // What a Janus client published comes to the others as its whole object.
+        let data = serde_json::from_str::<Value>(data).map_or(data.into(), |object| string(&object["data"]));
+        let [channel, number, is_last] = data.splitn(4, ' ').collect::<Vec<_>>()[..3] else { panic!("{data}") };
+        let (channel, number, is_last) = (channel.parse().unwrap(), number.parse().unwrap(), is_last == "true");
+        assert!(data == payload(channel, number, is_last), "corrupt");
+        let expected = self.next.insert(channel, number + 1).unwrap_or(if self.has_cursors { 0 } else { number });
+        self.soak.lost.fetch_add(number.checked_sub(expected).expect("repeated"), SeqCst);
+        self.soak.checked.fetch_add(1, SeqCst);
+        (self.finished, self.stamina) = (self.finished + usize::from(is_last), self.stamina.saturating_sub(1));
+        if self.random.usize(..50 * self.cursors.len()) == 0 {
+            std::thread::sleep(Duration::from_millis(self.random.u64(..3000)));
+        }
+    }
+
+    fn note_gap(&self, is_gap: bool) -> bool {
+        self.soak.gaps.fetch_add(is_gap.into(), SeqCst);
+        is_gap
+    }
+
+    /// For those without cursors, which cannot know whether they came in time for the last messages.
+    fn listen(&mut self, mut client: Client, mut next: impl FnMut(&mut Client) -> Option<String>) {
+        self.next.clear();
+        let (socket, soak) = (client.0.get_ref().try_clone().unwrap(), self.soak);
+        while self.stamina > 0 && !soak.is_over.load(SeqCst) {
+            socket.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+            if client.0.fill_buf().is_ok() {
+                socket.set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
+                next(&mut client).into_iter().for_each(|data| self.check(&data));
+            }
+        }
+    }
+
+    fn by_redis(&mut self, command: &str, topics: Vec<String>) {
+        let mut client = self.soak.server.connect();
+        client.send(request(&[vec![command.into()], topics].concat()));
+        self.listen(client, |client| match client.frame() {
+            Some(Frame::List(items)) => {
+                items[0].bytes().ends_with(b"message").then(|| text(items[items.len() - 1].bytes()))
+            }
+            _ => panic!("closed"),
+        });
+    }
+
+    fn by_janus(&mut self) {
+        let mut client = Client::connect(self.soak.server.address_of("janus"));
+        self.cursors
+            .keys()
+            .for_each(|channel| client.send(format!("{}\0", json!({ "action": "subscribe", "data": channel }))));
+        self.listen(client, |client| {
+            let mut frame = Vec::new();
+            client.0.read_until(1, &mut frame).unwrap();
+            serde_json::from_slice::<Value>(frame.strip_suffix(&[1]).expect("closed")).ok()?.get("data").map(string)
+        });
+    }
+
+    fn by_events(&mut self) {
+        let query: String = self.cursors.keys().map(|channel| format!("channel={channel}&")).collect();
+        let mut stream = self.soak.server.web().events(&format!("{query}since=0"), &self.last_id);
+        while self.goes_on() {
+            let event = stream.event();
+            if !self.note_gap(event.name == "gap") {
+                self.check(&string(&serde_json::from_str::<Value>(&event.data).unwrap()["data"]));
+            }
+        }
+        self.last_id = stream.last_id;
+    }
+
+    fn by_websocket(&mut self) {
+        let mut socket = self.soak.server.web().websocket("");
+        socket.send(
+            self.cursors
+                .iter()
+                .map(|(channel, since)| json!({ "type": "subscribe", "channel": channel, "since": since }))
+                .collect(),
+        );
+        while self.goes_on() {
+            let event: Value = serde_json::from_str(socket.0.read().unwrap().to_text().unwrap()).unwrap();
+            let fresh = event["cursors"].as_object().into_iter().flatten();
+            self.cursors.extend(fresh.map(|(channel, cursor)| (channel.clone(), string(cursor))));
+            if self.note_gap(event["type"] == "gap") || event["type"] == "message" {
+                self.cursors.insert(string(&event["channel"]), string(&event["cursor"]));
+                event.get("data").into_iter().for_each(|data| self.check(&string(data)));
+            }
+        }
+    }
+
+    fn by_polls(&mut self, over_http: bool) {
+        let mut client = if over_http { self.soak.server.web() } else { self.soak.server.connect() };
+        while self.goes_on() {
+            let (channel, since) = self.cursors.pop_first().unwrap();
+            let (cursor, is_gap, messages): (_, _, Vec<_>) = if over_http {
+                let page = client.http("GET", &format!("/channels/{channel}?since={since}&wait=1"), "", b"").json();
+                (
+                    string(&page["cursor"]),
+                    page["gap"] == true,
+                    page["messages"].as_array().unwrap().iter().map(|it| string(&it["data"])).collect(),
+                )
+            } else {
+                client.send(request(&["TMQ.POLL", &channel, &since, "BLOCK", "1000"]));
+                let page = client.frame().unwrap();
+                let [cursor, gap, messages] = page.items() else { panic!("{page}") };
+                (
+                    cursor.to_string(),
+                    gap.to_string() != "0",
+                    messages.items().iter().map(|it| it.items()[1].to_string()).collect(),
+                )
+            };
+            self.cursors.insert(channel, cursor);
+            self.note_gap(is_gap);
+            messages.iter().for_each(|data| self.check(data));
+        }
+    }
+}
+
+pub fn run(soak: &Soak, index: usize) {
+    let (way, channels, mut random) = (index % WAYS, soak.published.len(), fastrand::Rng::with_seed(index as u64));
+    let count = [channels / 10, channels / 10, channels / 10, 64, channels / 10, 1, 1][way];
+    let cursors = random
+        .choose_multiple(0..channels, count.clamp(1, 3000))
+        .iter()
+        .map(|it| (it.to_string(), "0".into()))
+        .collect();
+    let mut it = Subscriber {
+        soak,
+        random,
+        cursors,
+        last_id: String::new(),
+        has_cursors: way > 2,
+        next: HashMap::new(),
+        finished: 0,
+        stamina: 1,
+    };
+    while if it.has_cursors { it.finished < it.cursors.len() } else { !soak.is_over.load(SeqCst) } {
+        it.stamina = it.random.usize(1..=30 * it.cursors.len());
+        soak.connections.fetch_add(1, SeqCst);
+        match way {
+            0 => it.by_redis("SUBSCRIBE", it.cursors.keys().cloned().collect()),
+            1 => it.by_redis("PSUBSCRIBE", vec![format!("*{}", index / WAYS)]),
+            2 => it.by_janus(),
+            3 => it.by_events(),
+            4 => it.by_websocket(),
+            _ => it.by_polls(way == 5),
+        }
+    }
+}

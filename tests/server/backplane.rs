@@ -1,0 +1,336 @@
+//! Several nodes on a real Redis.
+
+use crate::relay::{Mode, Relay};
+use crate::resuming::{WAYS, follow};
+use crate::server::*;
+use crate::support::*;
+use crate::web::*;
+use serde_json::json;
+use std::net::SocketAddr;
+use std::thread;
+
+fn node(backplane: SocketAddr, flags: &str) -> Server {
+    Server::with_http(&format!("--threads 2 --backplane redis://{backplane} {flags}"))
+}
+
+fn await_health(node: &Server, status: u16) {
+    eventually("its health changes", || node.get("/healthz").status == status);
+}
+
+/// The cursor, once the node takes a publish to channel `a`. It is tried again only if it was surely not stored.
+fn push(node: &Server, payload: &str) -> String {
+    let mut reply = String::new();
+    eventually("it is stored", || {
+        reply = node.connect().call(&["TMQ.PUSH", "a", payload]);
+        reply != "-TRYAGAIN the backplane is unavailable"
+    });
+    assert!(!reply.starts_with('-'), "{reply}");
+    reply
+}
+
+fn history(node: &Server, since: &str) -> Vec<String> {
+    let page = node.get(&format!("/channels/a?since={since}")).json();
+    let gap = (page["gap"] == true).then(|| "gap".into());
+    gap.into_iter().chain(page["messages"].as_array().unwrap().iter().map(|it| string(&it["data"]))).collect()
+}
+
+#[test]
+fn every_node_shows_the_order_and_the_cursors_that_publishers_on_all_nodes_were_given() {
+    const EACH: u64 = 3000;
+    let redis = Redis::start();
+    let nodes = [(); 3].map(|()| node(redis.address, ""));
+    let mut subscribers = nodes.each_ref().map(|node| {
+        let mut client = node.connect();
+        client.send("TMQ.CURSORS ON\r\nSUBSCRIBE a\r\nPSUBSCRIBE b*\r\n");
+        (0..3).for_each(|_| _ = client.reply());
+        client
+    });
+    let publisher = |index: usize| {
+        let (mut client, mut random, mut told) =
+            (nodes[index % 3].connect(), fastrand::Rng::with_seed(index as u64), Vec::new());
+        while (told.len() as u64) < EACH {
+            let payloads: Vec<_> =
+                (told.len() as u64..EACH).take(random.usize(1..100)).map(|n| numbered(index, n, 20)).collect();
+            let mut channel = || if random.bool() { "a".into() } else { format!("b{}", random.u16(..)) };
+            client.send(
+                payloads.iter().flat_map(|it| request(&[b"TMQ.PUSH", channel().as_bytes(), it])).collect::<Vec<_>>(),
+            );
+            told.extend(payloads.into_iter().map(|payload| (client.reply(), payload)));
+        }
+        told
+    };
+    let mut told: Vec<_> = thread::scope(|scope| {
+        [0, 1, 2, 3, 4, 5].map(|it| scope.spawn(move || publisher(it))).map(|it| it.join().unwrap()).concat()
+    });
+    told.sort();
+    for subscriber in &mut subscribers {
+        let mut sequences = Sequences::default();
+        for (cursor, payload) in &told {
+            let Some(Frame::List(items)) = subscriber.frame() else { panic!("no message") };
+            let [.., data, its_cursor] = &items[..] else { panic!("too short") };
+            assert!(data.bytes() == payload && its_cursor.bytes() == cursor.as_bytes());
+            sequences.see(payload);
+        }
+    }
+}
+
+#[test]
+fn replies_keep_their_order_around_publishes_in_every_protocol() {
+    let redis = Redis::start();
+    let node = node(redis.address, "--janus 0 --max-message 1kb");
+    let mut client = node.connect();
+    client.call(&["HELLO", "3"]);
+    client.send("PUBLISH a 0\r\nSUBSCRIBE a\r\nPUBLISH a 1\r\nPING\r\nMULTI\r\nPUBLISH a 2\r\nECHO e\r\nSPUBLISH a 3\r\nEXEC\r\n");
+    client.send(format!(
+        "PING\r\nPUBLISH a {}\r\nCLIENT REPLY SKIP\r\nPUBLISH a 4\r\nUNSUBSCRIBE\r\nPUBLISH a 5\r\nQUIT\r\n",
+        "x".repeat(1025)
+    ));
+    let replies: Vec<_> = std::iter::from_fn(|| client.frame()).map(|frame| frame.to_string()).collect();
+    let expected = "0|[subscribe a 1]|1|[message a 1]|PONG|OK|QUEUED|QUEUED|QUEUED|[1 e 0]|[message a 2]|PONG|\
+                    -ERR message of 1025 bytes is too large: max-message allows 1024|[message a 4]|[unsubscribe a 0]|0|OK";
+    assert_eq!(replies.join("|"), expected);
+
+    let mut web = node.web();
+    web.send(
+        [
+            http_request("POST", "/channels/b", "", b"x"),
+            http_request("GET", "/channels/b", "", b""),
+            http_request("POST", "/channels/b", "Connection: close\r\n", b""),
+        ]
+        .concat(),
+    );
+    let [posted, polled, last] = [(); 3].map(|()| web.response().json());
+    assert!(
+        polled["messages"] == json!([{ "cursor": posted["cursor"], "data": "x" }])
+            && last["receivers"] == 0
+            && web.is_closed()
+    );
+    assert_eq!(
+        node.web().websocket("").call(json!({ "type": "publish", "channel": "b", "data": "", "id": 1 }))["type"],
+        "published"
+    );
+    let mut janus = Client::connect(node.address_of("janus"));
+    janus.send("PUBLISH\0{\"topic\":\"c\"}");
+    std::io::copy(&mut janus.0, &mut std::io::sink()).unwrap();
+    assert_eq!(node.get("/channels/c").json()["messages"][0]["data"], r#"{"topic":"c"}"#);
+}
+
+#[test]
+fn a_subscriber_hops_between_nodes_that_are_behind_or_new_and_history_outlives_them_all() {
+    let redis = Redis::start();
+    let mut nodes = Vec::from([(); 3].map(|()| node(redis.address, "")));
+    let first = push(&nodes[0], "0");
+    let mut seen = first.clone();
+    for n in 1..=18 {
+        let (way, target) = (WAYS[n / 3 % 3], n % 3);
+        if n % 4 == 0 {
+            nodes[target] = node(redis.address, "");
+        }
+        // Frozen, so that it is surely behind the cursor when the request is waiting for it.
+        nodes[target].signal("STOP");
+        let other = &nodes[(target + 1) % 3];
+        assert_eq!(history(other, &seen), [""; 0]);
+        let since = push(other, "seen elsewhere");
+        seen = push(other, &n.to_string());
+        let mut poller = nodes[target].connect();
+        poller.send(request(&["TMQ.POLL", "a", &since, "BLOCK", "0"]));
+        thread::scope(|scope| {
+            let hop = scope.spawn(|| follow(way, &nodes[target], &since)());
+            nodes[target].signal("CONT");
+            assert_eq!(hop.join().unwrap(), n.to_string(), "{way:?}");
+        });
+        assert_eq!(poller.reply(), format!("[{seen} 0 [[{seen} {n}]]]"));
+    }
+    let all = history(&nodes[1], &first);
+    nodes.clear();
+    assert!(history(&node(redis.address, ""), &first) == all && all.len() == 36);
+    assert_eq!(history(&node(redis.address, ""), &(u64::MAX / 4).to_string())[0], "gap");
+}
+
+#[test]
+fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
+    for mode in [Mode::Refuse, Mode::Silence] {
+        let redis = Redis::start();
+        let relay = Relay::to(redis.address);
+        let (cut_off, other) = (node(relay.address, ""), node(redis.address, ""));
+        let (mut subscriber, mut stream) = (cut_off.subscriber("a"), cut_off.web().events("channel=a", ""));
+        relay.set(mode);
+        assert!(cut_off.connect().call(&["PUBLISH", "b", "x"]).starts_with("-TRYAGAIN the backplane"));
+        await_health(&cut_off, 503);
+        cut_off.web().http("POST", "/channels/a", "", b"refused").is_error(503, "backplane");
+        let ahead = push(&other, "missed");
+        cut_off.get(&format!("/channels/a?since={ahead}")).is_error(503, "has not reached");
+        assert!(cut_off.web().events(&format!("channel=a&since={ahead}"), "").client.is_closed());
+        relay.set(Mode::Pass);
+        assert_eq!((subscriber.payload(), stream.data()), (b"missed".into(), "missed".into()), "{mode:?}");
+        await_health(&cut_off, 200);
+        assert_eq!(history(&cut_off, "0"), ["missed"]);
+    }
+}
+
+#[test]
+fn a_publish_whose_answer_is_lost_is_not_stored_twice() {
+    let redis = Redis::start();
+    let relay = Relay::to(redis.address);
+    let node = node(relay.address, "");
+    relay.set(Mode::BreakAfter(b"in doubt"));
+    node.connect().call(&["PUBLISH", "a", "in doubt"]);
+    push(&node, "next");
+    assert_eq!(history(&node, "0"), ["in doubt", "next"]);
+}
+
+/// Every way to subscribe is told of what `lose` does, and goes on.
+fn assert_a_gap_follows(nodes: &[Server], lose: impl FnOnce()) {
+    let before = push(&nodes[0], "before");
+    let mut followers =
+        Vec::from_iter(nodes.iter().zip(WAYS.iter().cycle()).map(|(node, &way)| follow(way, node, &before)));
+    let (mut plain, mut blocked) = (nodes[0].subscriber("quiet"), nodes[0].connect());
+    blocked.send(request(&["TMQ.POLL", "quiet", &before, "BLOCK", "0"]));
+    eventually("it waits", || nodes[0].metric("long_polls") == 1);
+    lose();
+    assert!(plain.is_closed() && blocked.reply().ends_with(" -1 []]"));
+    nodes
+        .iter()
+        .for_each(|node| eventually("it is back", || node.web().http("POST", "/channels/b", "", b"").status == 200));
+    let after = push(&nodes[0], "after");
+    for (next, node) in followers.iter_mut().zip(nodes) {
+        assert_eq!(next(), "gap");
+        std::iter::repeat_with(&mut *next).find(|data| data == "after");
+        assert!(history(node, &before)[0] == "gap" && history(node, &after).is_empty());
+    }
+}
+
+#[test]
+fn a_flush_or_a_restart_of_the_backplane_is_a_gap() {
+    let redis = Redis::start();
+    let (address, mut restarted) = (redis.address, None);
+    let nodes = [(); 3].map(|()| node(address, ""));
+    assert_a_gap_follows(&nodes, || _ = Client::connect(address).call(&["FLUSHALL"]));
+    assert_a_gap_follows(&nodes, || {
+        drop(redis);
+        nodes.iter().for_each(|node| await_health(node, 503));
+        restarted = Some(Redis::start_at(address, ""));
+    });
+}
+
+#[test]
+fn a_failover_that_drops_the_tail_is_a_gap() {
+    let master = Redis::start_at(free_address(), "--repl-diskless-sync-delay 0");
+    let replica = Redis::start_at(free_address(), &format!("--replicaof 127.0.0.1 {}", master.address.port()));
+    eventually("it replicates", || Client::connect(replica.address).call(&["INFO"]).contains("master_link_status:up"));
+    let (settings, address) = (tempfile::NamedTempFile::new().unwrap(), free_address());
+    let lines = format!(
+        "sentinel monitor Main 127.0.0.1 {} 1\nsentinel down-after-milliseconds Main 1500\n",
+        master.address.port()
+    );
+    std::fs::write(&settings, lines).unwrap();
+    let _sentinel =
+        Process(Redis::command(address, &[settings.path().to_str().unwrap(), "--sentinel"], "").spawn().unwrap());
+    eventually("it listens", || std::net::TcpStream::connect(address).is_ok());
+    eventually("it knows the replica", || {
+        Client::connect(address).call(&["SENTINEL", "REPLICAS", "Main"]).contains("master-link-status ok")
+    });
+    let flags = format!("--backplane redis://Main --backplane-sentinel {},{address}", free_address());
+    let nodes = [(); 3].map(|()| Server::with_http(&flags));
+    assert_a_gap_follows(&nodes, || {
+        replica.process.signal("STOP");
+        Client::connect(master.address).call(&["CLIENT", "KILL", "TYPE", "replica"]);
+        nodes[1].post("acknowledged", "and then dropped");
+        drop(master);
+        replica.process.signal("CONT");
+    });
+}
+
+#[test]
+fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
+    let redis = Redis::start();
+    let relay = Relay::to(redis.address);
+    let (cut_off, other) =
+        (node(relay.address, "--backplane-max-size 2mb"), node(redis.address, "--backplane-max-size 2mb"));
+    let (mut socket, mut admin) = (cut_off.web().websocket(""), Client::connect(redis.address));
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    relay.set(Mode::Refuse);
+    await_health(&cut_off, 503);
+    let cursors: Vec<_> = (0..200).map(|n| push(&other, &format!("{n:60000}"))).collect();
+    assert!(admin.call(&["MEMORY", "USAGE", "tmq:stream", "SAMPLES", "0"]).parse::<u32>().unwrap() < 3 << 20);
+    assert!(
+        ["stream", "state", "checkpoints"]
+            .iter()
+            .all(|key| (60..=70).contains(&admin.call(&["TTL", &format!("tmq:{key}")]).parse().unwrap()))
+    );
+    relay.set(Mode::Pass);
+    assert_eq!(socket.next()["type"], "gap");
+    while socket.next()["cursor"] != cursors[199] {}
+    assert!(history(&cut_off, &cursors[197]).len() == 2 && history(&other, &cursors[0])[0] != "gap");
+}
+
+#[test]
+fn an_entry_of_format_1_is_read_and_one_of_another_format_is_a_gap() {
+    let redis = Redis::start();
+    let mut admin = Client::connect(redis.address);
+    let millis = admin.call(&["TIME"])[1..11].to_string() + "000";
+    let data = "\0\0\x02\0\0\0\x01\0\0\0a\x03\0\0\0one\0\0\0\0";
+    admin.call(&[
+        "XADD",
+        "own:stream",
+        &format!("{millis}-7"),
+        "version",
+        "1",
+        "after",
+        "0-0",
+        "count",
+        "2",
+        "sender",
+        "1 1",
+        "data",
+        data,
+    ]);
+    let node = node(redis.address, "--backplane-prefix own");
+    let messages = json!([{ "cursor": format!("{millis}000008"), "data": "one" }, { "cursor": format!("{millis}000009"), "data": "" }]);
+    assert_eq!(node.get("/channels/a").json()["messages"], messages);
+    let mut next = follow(WAYS[2], &node, &push(&node, "x"));
+    admin.call(&["EVAL", "local t = redis.call('TIME') return redis.call('XADD', KEYS[1], (t[1] * 1000 + math.floor(t[2] / 1000)) .. '-999999', 'version', 2)", "1", "own:stream"]);
+    assert_eq!(next(), "gap");
+}
+
+#[test]
+fn it_connects_with_tls_and_credentials_and_never_shows_them() {
+    let (folder, secure) = (tempfile::tempdir().unwrap(), free_address().port());
+    certify(folder.path());
+    let flags = format!(
+        "--tls-port {secure} --tls-auth-clients no --tls-cert-file {0}/cert.pem --tls-key-file {0}/key.pem",
+        folder.path().display()
+    );
+    let redis = Redis::start_at(free_address(), &format!("{flags} --requirepass sesame"));
+    let url = format!("rediss://default:sesame@localhost:{secure}");
+    let node = Server::spawn(
+        tmq()
+            .args(["serve", "--listen", "0"])
+            .env("TMQ_BACKPLANE", url)
+            .env("SSL_CERT_FILE", folder.path().join("cert.pem")),
+    );
+    push(&node, "x");
+    for url in [format!("redis://:sesam@{}", redis.address), format!("redis://{}", redis.address)] {
+        let said = refusal(&["--listen", "0", "--backplane", &url]);
+        assert!(said.contains("refuses these credentials") && !said.contains("sesam"), "{said}");
+    }
+}
+
+#[test]
+fn a_node_that_starts_before_the_backplane_takes_no_subscriber_until_it_has_the_history() {
+    let address = free_address();
+    let node = node(address, "");
+    assert!(node.get("/healthz").status == 503 && node.connect().call(&["SUBSCRIBE", "a"]).starts_with("-TRYAGAIN"));
+    let _redis = Redis::start_at(address, "");
+    await_health(&node, 200);
+    node.subscriber("a");
+}
+
+#[test]
+fn an_embedded_server_refuses_a_backplane() {
+    let options =
+        tmq::server::Options::from_flags(&["--listen=0".into(), format!("--backplane={}", free_address())]).unwrap();
+    assert!(
+        tmq::server::Server::start(&engine(), options).err().unwrap().to_string().contains("bypass the shared order")
+    );
+}
