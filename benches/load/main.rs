@@ -1,144 +1,81 @@
-//! The server beside Redis, taking turns on one core while the load runs on another.
-//! Prints Markdown tables of medians. Name `fan-out`, `replay` or `burst` to run only that.
+//! The server beside its peers, which take turns on one core while the load runs on another.
+//! Prints Markdown tables. Each word after `--` keeps only the cases whose table or name has it.
 
-mod burst;
-mod fan_out;
+mod bare;
+mod cases;
+mod chores;
+mod contenders;
+mod dialects;
+mod flow;
+mod links;
 #[path = "../../tests/support/server.rs"]
 mod server;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-use fan_out::{Case, Flavour};
-use server::{Client, Redis, Server, request};
-use std::io::Read;
-use std::net::SocketAddr;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use cases::{Case, Unit};
+use contenders::Contender;
 
 const RUNS: usize = 3;
 
-#[derive(Clone, Copy)]
-struct Target {
-    address: SocketAddr,
-    pid: u32,
-    is_tmq: bool,
+fn rounded(figure: f64) -> String {
+    format!("{figure:.*}", (2 - figure.max(0.001).log10().floor() as i32).clamp(0, 3) as usize)
 }
 
-fn pin(pid: u32, core: &str) {
-    assert!(
-        Command::new("taskset")
-            .args(["-a", "-p", "-c", core, &pid.to_string()])
-            .stdout(Stdio::null())
-            .status()
-            .unwrap()
-            .success()
-    );
-}
-
-fn median(mut figures: Vec<f64>) -> f64 {
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
-/// The medians of tmq and of Redis, each started afresh for every run.
-fn compare(measure: impl Fn(Target) -> f64) -> (f64, f64) {
-    let pinned = |target: Target| {
-        pin(target.pid, "0");
-        measure(target)
+/// A median, and half the distance between the least and the greatest.
+fn cell(sorted: &[f64], unit: Unit) -> String {
+    let median = sorted[RUNS / 2];
+    let (scale, name) = match unit {
+        Unit::PerCpuSecond | Unit::PerSecond if median >= 1e6 => (1e6, "M"),
+        Unit::PerCpuSecond | Unit::PerSecond => (1e3, "k"),
+        Unit::Microseconds if median >= 1e3 => (1e3, "ms"),
+        Unit::Microseconds => (1.0, "µs"),
+        Unit::Bytes => (1024.0, "KiB"),
+        Unit::Megabytes => (1.0, "MiB"),
+        Unit::MillisecondsOfCpu => (1.0, "ms/s"),
     };
-    let ours = |server: Server| pinned(Target { address: server.address, pid: server.pid(), is_tmq: true });
-    let theirs = |redis: Redis| pinned(Target { address: redis.address, pid: redis.pid(), is_tmq: false });
-    let (ours, theirs) = (0..RUNS).map(|_| (ours(Server::start("--threads 1")), theirs(Redis::start()))).unzip();
-    (median(ours), median(theirs))
+    let by_the_clock = if unit == Unit::PerSecond { "/s" } else { "" };
+    format!("{} {name}{by_the_clock} ±{:.0}%", rounded(median / scale), 50.0 * (sorted[RUNS - 1] - sorted[0]) / median)
 }
 
-fn fan_out() {
-    let pipelined =
-        Case { subscribers: 100, channels: 1, each: 1, publishers: 1, window: 256, in_flight: 2048, size: 64 };
-    println!("| Work | RESP2 | RESP3 | Patterns | Shard channels |\n|---|---|---|---|---|");
-    for (name, case) in [
-        ("1 subscriber", Case { subscribers: 1, window: 1024, in_flight: 8192, ..pipelined }),
-        ("100 subscribers", pipelined),
-        ("1,000 subscribers", Case { subscribers: 1000, ..pipelined }),
-        ("1,000 subscribers, no pipeline", Case { subscribers: 1000, window: 1, ..pipelined }),
-        ("100 subscribers, 50 publishers, no pipeline", Case { publishers: 50, window: 1, ..pipelined }),
-        ("100 subscribers, 16 KiB", Case { size: 16384, window: 16, in_flight: 128, ..pipelined }),
-        (
-            "2,000 subscribers in 10 of 1,000 rooms",
-            Case { subscribers: 2000, channels: 1000, each: 10, window: 1024, in_flight: 8192, ..pipelined },
-        ),
-    ] {
-        let cell = |flavour| {
-            let (ours, theirs) = compare(|target| case.run(target, flavour));
-            format!("{:.2} M/s ({:.1}×)", ours / 1e6, ours / theirs)
-        };
-        println!(
-            "| {name} | {} |",
-            [Flavour::Resp2, Flavour::Resp3, Flavour::Pattern, Flavour::Shard].map(cell).join(" | ")
-        );
-    }
-}
-
-/// Messages a second that one client reads back, asking for one page at a time.
-fn replay(target: Target, page: usize, size: usize) -> f64 {
-    let (mut client, payload, pages) =
-        (Client::connect(target.address), "x".repeat(size), (20 << 20) / (size + 64) / page);
-    let mut cursors = vec!["0".to_string()];
-    for _ in 0..pages {
-        let words: &[&str] =
-            if target.is_tmq { &["TMQ.PUSH", "a", &payload] } else { &["XADD", "a", "*", "data", &payload] };
-        client.send(request(words).repeat(page));
-        cursors.extend((0..page).map(|_| client.reply()).last());
-    }
-    let count = page.to_string();
-    let ask = |cursor: &String| {
-        if target.is_tmq {
-            request(&["TMQ.POLL", "a", cursor, "COUNT", &count])
-        } else {
-            request(&["XREAD", "COUNT", &count, "STREAMS", "a", cursor])
-        }
-    };
-    let (mut buffer, started) = (vec![0; 1 << 20], Instant::now());
-    for cursor in cursors[..pages].iter().cycle().take(5 * pages) {
-        client.send(ask(cursor));
-        // Only payloads have an x in them.
-        let (mut missing, mut last) = (page * size, 0);
-        while missing > 0 || last != b'\n' {
-            let len = client.0.read(&mut buffer).unwrap();
-            missing -= buffer[..len]
-                .chunks(128)
-                .map(|chunk| chunk.iter().fold(0u8, |sum, &byte| sum + u8::from(byte == b'x')) as usize)
-                .sum::<usize>();
-            last = buffer[len - 1];
+fn row(case: &Case, columns: &[Contender]) -> String {
+    let mut figures = vec![Vec::new(); case.contenders.len()];
+    for _ in 0..RUNS {
+        for (contender, figures) in case.contenders.iter().zip(&mut figures) {
+            figures.push((case.measure)(&contender.start(case.setting)));
         }
     }
-    (5 * pages * page) as f64 / started.elapsed().as_secs_f64()
+    figures.iter_mut().for_each(|figures| figures.sort_by(f64::total_cmp));
+    let more_is_better = matches!(case.unit, Unit::PerCpuSecond | Unit::PerSecond);
+    let lead = |other: &Vec<f64>| (figures[0][RUNS / 2] / other[RUNS / 2]).powi(if more_is_better { 1 } else { -1 });
+    let least = figures[1..].iter().map(lead).min_by(f64::total_cmp).map_or(String::new(), |lead| rounded(lead) + "×");
+    let of = |column| {
+        case.contenders.iter().position(|it| it == column).map_or(String::new(), |at| cell(&figures[at], case.unit))
+    };
+    format!("| {} | {} | {least} |", case.name, columns.iter().map(of).collect::<Vec<_>>().join(" | "))
 }
 
 fn main() {
-    let chosen: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let is_chosen = |name: &str| chosen.is_empty() || chosen.iter().any(|word| word == name);
+    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     server::allow_many_files();
-    if chosen == ["bare"] {
-        return burst::bare_server();
+    if words.first().is_some_and(|word| word == "bare") {
+        bare::serve(&words[1]);
     }
-    pin(std::process::id(), "1");
-    if is_chosen("fan-out") {
-        fan_out();
-    }
-    if is_chosen("replay") {
-        println!("\n| Page | `TMQ.POLL` | Redis's `XREAD` | Ratio |\n|---|---|---|---|");
-        for (page, size) in [(100, 64), (1000, 64), (1000, 1000)] {
-            let (ours, theirs) = compare(|target| replay(target, page, size));
-            println!(
-                "| {page} of {size} bytes | {:.2} M/s | {:.2} M/s | {:.1} |",
-                ours / 1e6,
-                theirs / 1e6,
-                ours / theirs
-            );
+    contenders::pin(std::process::id(), "1");
+    for (title, mut cases) in cases::tables() {
+        cases.retain(|case| words.iter().all(|word| title == word || case.name.contains(word)));
+        let mut columns = Vec::new();
+        for &contender in cases.iter().flat_map(|case| case.contenders) {
+            columns.extend((!columns.contains(&contender)).then_some(contender));
         }
-    }
-    if is_chosen("burst") {
-        burst::compare();
+        if !cases.is_empty() {
+            let names: Vec<_> = columns.iter().map(|column| column.name()).collect();
+            println!(
+                "\n<!-- {title} -->\n| Work | {} | Lead |\n|---|---|{}",
+                names.join(" | "),
+                "---|".repeat(names.len())
+            );
+            cases.iter().for_each(|case| println!("{}", row(case, &columns)));
+        }
     }
 }

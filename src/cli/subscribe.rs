@@ -119,6 +119,7 @@ struct Backlog {
     /// Where the next page starts, unless there is none.
     next: Option<u64>,
     page: VecDeque<(u64, Vec<u8>)>,
+    had_gap: bool,
 }
 
 impl Backlog {
@@ -128,7 +129,9 @@ impl Backlog {
             requests.send(&[b"TMQ.POLL", &self.channel, cursor.to_string().as_bytes()])?;
             let reply = replies.read()?;
             let channel = String::from_utf8_lossy(&self.channel);
-            match number(reply.get(1))? {
+            let gap: i64 = number(reply.get(1))?;
+            self.had_gap |= gap != 0;
+            match gap {
                 0 => {}
                 -1 => complain(format_args!("gap: messages on {channel:?} may have been lost")),
                 missed => complain(format_args!("gap: {missed} messages on {channel:?} were lost")),
@@ -164,14 +167,19 @@ impl Subscriber {
         let command: &[u8] = if self.arguments.pattern { b"PSUBSCRIBE" } else { b"SUBSCRIBE" };
         requests.send(&[b"TMQ.CURSORS", b"ON"]).and_then(|()| live.read())?;
         requests.send(&[command].into_iter().chain(names.iter().map(Vec::as_slice)).collect::<Vec<_>>())?;
-        // Messages can come between the confirmations. The replay has those too.
-        let mut unconfirmed = if self.arguments.pattern { 0 } else { names.len() };
-        while unconfirmed > 0 {
-            unconfirmed -= usize::from(live.read()?.len() == 3);
-        }
-        self.subscribed = true;
+        self.subscribed = self.arguments.pattern;
         if !self.arguments.pattern {
-            self.replay(names)?;
+            // From the same server, which another connection may not reach. It is one end for all,
+            // so that no channel's replay overtakes another's live messages.
+            requests.send(&[b"TMQ.NOW", &names[0]])?;
+            // Messages can come before the answer. The replay has those too.
+            let end = loop {
+                if let [end] = &live.read()?[..] {
+                    break number(Some(end))?;
+                }
+            };
+            self.subscribed = true;
+            self.replay(names, end)?;
         }
         let mut last = (0, Vec::new());
         loop {
@@ -191,16 +199,22 @@ impl Subscriber {
     }
 
     /// Prints what the channels have had since their cursors, merged by time.
-    fn replay(&mut self, names: Vec<Vec<u8>>) -> Result<(), Stop> {
+    fn replay(&mut self, names: Vec<Vec<u8>>, end: u64) -> Result<(), Stop> {
         let (mut requests, mut replies) = self.arguments.address.connect()?;
         let mut due = BTreeMap::new();
-        // One end for all, so that no channel's replay overtakes another's live messages.
-        requests.send(&[b"TMQ.NOW", &names[0]])?;
-        let end = number(replies.read()?.first())?;
+        // This waits if the server is one of many, and is behind the other.
+        requests
+            .send(&[b"TMQ.POLL", &names[0], end.to_string().as_bytes(), b"COUNT", b"1"])
+            .and_then(|()| replies.read())?;
         for (index, channel) in names.into_iter().enumerate() {
             let next = self.cursors[&channel];
-            let mut backlog = Backlog { channel, end, next, page: VecDeque::new() };
-            due.extend(backlog.peek(&mut requests, &mut replies)?.map(|cursor| ((cursor, index), backlog)));
+            let mut backlog = Backlog { channel, end, next, page: VecDeque::new(), had_gap: false };
+            let first = backlog.peek(&mut requests, &mut replies)?;
+            if backlog.had_gap && next > Some(end) {
+                // A cursor in the future would hide the live messages.
+                self.cursors.insert(backlog.channel.clone(), Some(0));
+            }
+            due.extend(first.map(|cursor| ((cursor, index), backlog)));
         }
         while let Some(((_, index), mut backlog)) = due.pop_first() {
             if let Some((cursor, data)) = backlog.page.pop_front() {
@@ -208,7 +222,7 @@ impl Subscriber {
             }
             due.extend(backlog.peek(&mut requests, &mut replies)?.map(|cursor| ((cursor, index), backlog)));
         }
-        self.cursors.values_mut().for_each(|cursor| *cursor = Some(end));
+        self.cursors.values_mut().for_each(|cursor| *cursor = Some(end).max(*cursor));
         Ok(())
     }
 

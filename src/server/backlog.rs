@@ -7,7 +7,7 @@
 use super::client::Client;
 use super::failure::Outcome;
 use super::protocol::Encoding;
-use crate::{Event, Reader, Timestamp, Token, Topic};
+use crate::{Event, Gap, NOW, OLDEST, Reader, Timestamp, Token, Topic};
 use foldhash::HashMap;
 
 const PAGE_BYTES: usize = 128 << 10;
@@ -41,7 +41,8 @@ impl Backlog {
         let token = self.reader.subscribe(channel, since)?;
         self.places.insert(token, self.added);
         self.added += 1;
-        Ok(if since == crate::NOW { self.reader.cursor(token).unwrap_or(1) } else { since })
+        // Cursor 0 would never be a gap, so it is no good for coming back with.
+        Ok(if matches!(since, NOW | OLDEST) { self.reader.cursor(token).unwrap_or(1) } else { since })
     }
 
     pub(super) fn remove(&mut self, channel: &[u8]) {
@@ -100,7 +101,7 @@ impl Backlog {
                     reached = reached.or(Some(0));
                     if gap.timestamp > end {
                         // The feed has what came after the end.
-                        gap = crate::Gap { timestamp: end, missed: None };
+                        gap = Gap { timestamp: end, missed: None };
                     }
                     encoding.encode(Event::Gap(origin, gap), client.out);
                 }

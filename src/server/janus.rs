@@ -1,6 +1,7 @@
 //! The protocol of Janus, also called hotwheels. A client's frames end with byte 0, the server's with byte 1.
 
 use super::client::Client;
+use super::json;
 use super::protocol::{Ack, Cue, Encoding};
 use crate::{Message, Origin, Timestamp};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -170,11 +171,11 @@ pub(super) fn encode_message(origin: Origin<'_>, message: Message<'_>, to: &mut 
         }
         data => {
             to.extend_from_slice(br#""topic":"#);
-            let _ = serde_json::to_writer(&mut *to, &String::from_utf8_lossy(origin.channel));
+            json::string(to, &String::from_utf8_lossy(origin.channel));
             let _ = write!(to, r#","event":"message","message_id":"{}","data":"#, message.timestamp);
-            match str::from_utf8(data) {
-                Ok(text) => _ = serde_json::to_writer(&mut *to, text),
-                Err(_) => _ = write!(to, r#"null,"data_base64":"{}""#, BASE64_STANDARD.encode(data)),
+            match json::as_text(data) {
+                Some(text) => json::string(to, text),
+                None => _ = write!(to, r#"null,"data_base64":"{}""#, BASE64_STANDARD.encode(data)),
             }
             to.push(b'}');
         }

@@ -8,17 +8,31 @@ pub(super) fn string(to: &mut Vec<u8>, text: &str) {
     let _ = serde_json::to_writer(to, text);
 }
 
-/// The member `key`, or `key_base64` if the bytes are not UTF-8.
+/// The bytes as text, unless they are not UTF-8, or are long and would grow by half in JSON.
+#[inline]
+pub(super) fn as_text(bytes: &[u8]) -> Option<&str> {
+    const LONG: usize = 1 << 20;
+    let growth = |&byte: &u8| match byte {
+        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 1,
+        ..b' ' => 5,
+        _ => 0,
+    };
+    str::from_utf8(bytes)
+        .ok()
+        .filter(|_| bytes.len() <= LONG || bytes.iter().map(growth).sum::<usize>() <= bytes.len() / 2)
+}
+
+/// The member `key`, or `key_base64` if the bytes are not [text](as_text).
 #[inline]
 pub(super) fn bytes(to: &mut Vec<u8>, key: &str, bytes: &[u8]) {
     to.push(b'"');
     to.extend_from_slice(key.as_bytes());
-    match str::from_utf8(bytes) {
-        Ok(text) => {
+    match as_text(bytes) {
+        Some(text) => {
             to.extend_from_slice(b"\":");
             string(to, text);
         }
-        Err(_) => {
+        None => {
             to.extend_from_slice(b"_base64\":");
             string(to, &BASE64_STANDARD.encode(bytes));
         }

@@ -4,7 +4,7 @@ use crate::server::*;
 use crate::support::*;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use serde_json::{Value, json};
-use std::io::BufRead;
+use std::io::{BufRead, Write};
 use std::process::Command;
 
 const SECRET: &str = "0123456789abcdef0123456789abcdef";
@@ -131,6 +131,9 @@ fn nothing_beyond_a_clients_rights_is_revealed() {
     let stats = server.get(&format!("/stats?token={}", token("--admin"))).json();
     assert!(stats["channels"] == json!([]) && stats["figures"]["refusals_total"] == 8, "{stats}");
     assert_eq!(server.get("/healthz").status, 200);
+    assert!(
+        logged_in(&server, &token("--subscribe user.a,other.*")).call(&["SUBSCRIBE", "other.1"]).starts_with("-NOPERM")
+    );
 }
 
 #[test]
@@ -215,6 +218,11 @@ fn a_client_without_credentials_gets_small_limits_and_a_deadline() {
     let server = guarded("--public open.* --request-timeout 1s");
     let (mut listener, mut socket) = (server.subscriber("open.1"), server.web().websocket(""));
     let mut silent = [server.connect(), server.web()];
+    assert_eq!(socket.call(vec![0; 129].into())["status"], 429);
+    let mut restless = server.connect();
+    eventually("asking does not put its deadline off", || {
+        restless.0.get_mut().write_all(b"RESET\r\n").is_err() || restless.frame().is_none()
+    });
     assert!(socket.close_code() == 1008 && silent.iter_mut().all(Client::is_closed));
     logged_in(&server, "sesame").call(&["PUBLISH", "open.1", "x"]);
     assert_eq!(listener.payload(), b"x");

@@ -151,7 +151,7 @@ fn a_subscriber_hops_between_nodes_that_are_behind_or_new_and_history_outlives_t
 fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
     for mode in [Mode::Refuse, Mode::Silence] {
         let redis = Redis::start();
-        let relay = Relay::to(redis.address);
+        let relay = Relay::to(&[redis.address]);
         let (cut_off, other) = (node(relay.address, ""), node(redis.address, ""));
         let (mut subscriber, mut stream) = (cut_off.subscriber("a"), cut_off.web().events("channel=a", ""));
         relay.set(mode);
@@ -171,7 +171,7 @@ fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
 #[test]
 fn a_publish_whose_answer_is_lost_is_not_stored_twice() {
     let redis = Redis::start();
-    let relay = Relay::to(redis.address);
+    let relay = Relay::to(&[redis.address]);
     let node = node(relay.address, "");
     relay.set(Mode::BreakAfter(b"in doubt"));
     node.connect().call(&["PUBLISH", "a", "in doubt"]);
@@ -244,7 +244,7 @@ fn a_failover_that_drops_the_tail_is_a_gap() {
 #[test]
 fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
     let redis = Redis::start();
-    let relay = Relay::to(redis.address);
+    let relay = Relay::to(&[redis.address]);
     let (cut_off, other) =
         (node(relay.address, "--backplane-max-size 2mb"), node(redis.address, "--backplane-max-size 2mb"));
     let (mut socket, mut admin) = (cut_off.web().websocket(""), Client::connect(redis.address));
@@ -333,4 +333,63 @@ fn an_embedded_server_refuses_a_backplane() {
     assert!(
         tmq::server::Server::start(&engine(), options).err().unwrap().to_string().contains("bypass the shared order")
     );
+}
+
+#[test]
+fn a_node_starts_on_more_history_than_its_loops_may_be_behind_and_with_the_rights_in_the_docs() {
+    let redis = Redis::start();
+    let page = std::fs::read_to_string("docs/cluster.md").unwrap();
+    let rule: Vec<_> = page.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap().split(' ').collect();
+    assert_eq!(Client::connect(redis.address).call(&rule), "OK");
+    let flags = format!("--backplane redis://tmq:PASSWORD@{}/1 --backplane-max-size 16mb", redis.address);
+    let first = Server::with_http(&flags);
+    let cursors: Vec<_> = (0..20).map(|_| first.post("a", vec![b'x'; 1 << 20])).collect();
+    assert_eq!(
+        Server::with_http(&flags).get(&format!("/channels/a?since={}", cursors[9])).json()["cursor"],
+        cursors[10]
+    );
+    assert!(!first.log().contains("ERROR"), "{}", first.log());
+    let other_keys: Vec<_> = flags.split(' ').chain(["--listen", "0", "--backplane-prefix", "other"]).collect();
+    assert!(refusal(&other_keys).contains("refuses these credentials"));
+    Client::connect(redis.address).call(&["CONFIG", "SET", "maxmemory", "1"]);
+    eventually("it says why", || first.log().contains("maxmemory"));
+}
+
+#[test]
+fn a_cursor_from_a_deposed_master_is_a_gap_on_the_new_one() {
+    let old = Redis::start_at(free_address(), "--repl-diskless-sync-delay 0");
+    let new = Redis::start_at(free_address(), &format!("--replicaof 127.0.0.1 {}", old.address.port()));
+    let (left_behind, mut admin) = (node(old.address, ""), Client::connect(new.address));
+    eventually("it replicates", || admin.call(&["EXISTS", "tmq:state"]) == "1");
+    admin.call(&["REPLICAOF", "NO", "ONE"]);
+    let moved = node(new.address, "");
+    push(&moved, "unknown to the other");
+    let cursor = push(&left_behind, "later");
+    push(&moved, "later still");
+    assert_eq!(history(&moved, &cursor)[0], "gap");
+}
+
+#[test]
+fn tmq_sub_misses_and_repeats_nothing_when_its_connections_reach_nodes_that_are_behind() {
+    use std::io::BufRead;
+    let redis = Redis::start();
+    let slow_link = Relay::to(&[redis.address]);
+    let nodes = [node(redis.address, ""), node(slow_link.address, "")];
+    slow_link.set(Mode::Delay);
+    // Each attempt makes two connections, so this tries every pair of nodes.
+    let balancer = Relay::to(&[0, 1, 1, 0, 1, 1, 0, 0].map(|index| nodes[index].address));
+    let mut command = tmq();
+    command
+        .args(["sub", "a", "--since", "all", "-s", &balancer.address.to_string()])
+        .stderr(std::process::Stdio::null());
+    let mut sub = Process(command.stdout(std::process::Stdio::piped()).spawn().unwrap());
+    for n in 0..600 {
+        push(&nodes[0], &n.to_string());
+        thread::sleep(std::time::Duration::from_millis(4));
+        if n % 100 == 99 {
+            nodes.iter().for_each(|node| _ = node.connect().call(&["CLIENT", "KILL", "TYPE", "pubsub"]));
+        }
+    }
+    let printed = std::io::BufReader::new(sub.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(printed.take(600).collect::<Vec<_>>(), (0..600).map(|n| n.to_string()).collect::<Vec<_>>());
 }

@@ -49,8 +49,8 @@ fn a_pattern_comes_back_with_a_gap_and_its_channels_exactly() {
         assert_eq!(stream.json(""), json!({ "pattern": "p*", "channel": "p1", "cursor": cursor, "data": "x" }));
         server.post("a", "missed");
         let mut stream = server.web().events(query, &stream.last_id);
-        assert_eq!(stream.json("gap")["pattern"], "p*");
         assert!(!query.contains("channel") || stream.json("")["data"] == "missed");
+        assert_eq!(stream.json("gap")["pattern"], "p*");
         server.post("p2", "y");
         assert_eq!(stream.json("")["channel"], "p2");
     }
@@ -89,4 +89,27 @@ fn behind_nginx_events_come_at_once_and_an_idle_stream_stays_open() {
     (0..16).for_each(|_| assert_eq!(stream.block(), None));
     server.post("a", "through");
     assert_eq!(stream.data(), "through");
+}
+
+#[test]
+fn a_pattern_misses_nothing_after_its_gap_however_long_the_replay_takes() {
+    let server = Server::with_http("");
+    (0..30).for_each(|_| _ = server.post("a", "x".repeat(500_000)));
+    let mut stream = server.web().events("channel=a&pattern=p*&since=0", "");
+    while stream.event().name != "gap" {}
+    server.post("p", "after");
+    assert_eq!(stream.json("")["data"], "after");
+}
+
+#[test]
+fn the_largest_message_gets_through_though_escapes_would_swell_it() {
+    let server = Server::with_http("--threads 1");
+    let (mut socket, mut plain) = (server.web().websocket(""), server.web().events("channel=b", ""));
+    socket.0.set_config(|config| config.max_frame_size = None);
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    server.post("a", vec![0; 32 << 20]);
+    assert!(socket.0.read().unwrap().into_data().ends_with(&vec![0; 32 << 20]));
+    assert!(server.get("/channels/a").json()["messages"][0]["data_base64"].is_string());
+    server.post("b", vec![b'\n'; 32 << 20]);
+    assert_eq!(plain.json("gap")["missed"], 1);
 }

@@ -1,4 +1,4 @@
-//! A TCP relay that can fail in the two ways that networks do.
+//! A TCP relay that can fail in the ways that networks do.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -8,6 +8,7 @@ use std::thread;
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Mode {
     Pass,
+    Delay,
     Refuse,
     /// Connections stay open, and those that were open meanwhile never carry anything again.
     Silence,
@@ -26,6 +27,9 @@ fn carry(mut from: TcpStream, mut to: TcpStream, mode: &Mutex<Mode>, is_request:
         let mode = *mode.lock().unwrap();
         is_dead |= mode == Mode::Silence;
         let breaks = matches!(mode, Mode::BreakAfter(needle) if is_request && buffer[..len].windows(needle.len()).any(|it| it == needle));
+        if mode == Mode::Delay {
+            thread::sleep(std::time::Duration::from_millis(50));
+        }
         if breaks {
             let _ = from.shutdown(Shutdown::Both);
         }
@@ -37,12 +41,14 @@ fn carry(mut from: TcpStream, mut to: TcpStream, mode: &Mutex<Mode>, is_request:
 }
 
 impl Relay {
-    pub fn to(target: SocketAddr) -> Self {
+    /// Connections go to the targets in turn.
+    pub fn to(targets: &[SocketAddr]) -> Self {
+        let mut targets = Vec::from(targets).into_iter().cycle();
         let (listener, mode) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Mode::Pass)));
         let relay = Self { address: listener.local_addr().unwrap(), mode: mode.clone() };
         thread::spawn(move || {
             for near in listener.incoming().map(Result::unwrap).filter(|_| *mode.lock().unwrap() != Mode::Refuse) {
-                let Ok(far) = TcpStream::connect(target) else { return };
+                let Ok(far) = TcpStream::connect(targets.next().unwrap()) else { return };
                 for (from, to, is_request) in [(&near, &far, true), (&far, &near, false)] {
                     to.set_nodelay(true).unwrap();
                     let (from, to, mode) = (from.try_clone().unwrap(), to.try_clone().unwrap(), mode.clone());

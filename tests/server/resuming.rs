@@ -175,3 +175,13 @@ fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_close_for_redis_cl
     }
     assert!(plain.is_closed());
 }
+
+#[test]
+fn a_subscriber_that_began_with_all_that_is_kept_comes_back_with_a_cursor_that_can_be_a_gap() {
+    let server = Server::with_http("--max-age 50ms");
+    let subscribed = server.web().websocket("").call(json!({ "type": "subscribe", "channel": "a", "since": "0" }));
+    let cursors = [server.web().events("channel=a&since=0", "").last_id, string(&subscribed["cursor"])];
+    server.post("a", "missed");
+    eventually("it has expired", || server.metric("channels") == 0);
+    cursors.iter().for_each(|since| assert_eq!(follow(Way::Events, &server, since)(), "gap"));
+}

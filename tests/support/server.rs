@@ -121,12 +121,16 @@ impl Server {
         self.process.signal(name);
     }
 
-    /// `VmRSS` for now, or `VmHWM` for the peak.
     pub fn megabytes(&self, figure: &str) -> f64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.0.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+        megabytes(self.pid(), figure)
     }
+}
+
+/// `VmRSS` for now, or `VmHWM` for the peak.
+pub fn megabytes(pid: u32, figure: &str) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
 pub fn request(words: &[impl AsRef<[u8]>]) -> Vec<u8> {

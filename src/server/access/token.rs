@@ -18,12 +18,12 @@ const SHORTEST_SECRET: usize = 32;
 #[non_exhaustive]
 pub struct Grant {
     /// Channels that it may publish to; may be repeated
-    #[arg(long, value_name = "GLOB", value_delimiter = ',', value_parser = parse_glob)]
+    #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub publish: Vec<String>,
 
     /// Channels that it may subscribe to and replay; may be repeated
-    #[arg(long, value_name = "GLOB", value_delimiter = ',', value_parser = parse_glob)]
+    #[arg(long, value_name = "GLOB", value_parser = parse_glob)]
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub subscribe: Vec<String>,
 

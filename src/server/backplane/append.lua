@@ -13,6 +13,8 @@ local last, bytes = known[1] or '0-0', tonumber(known[3] or 0)
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local ms, ns = now, clock[2] % 1000 * 1000
+-- A deposed master may go on giving out cursors for a while. They must all fall before this break.
+if known[2] and known[2] ~= run then ms = ms + 15000 end
 for _, bound in ipairs({ last, least }) do
   local bound_ms, bound_ns = string.match(bound, '(%d+)-(%d+)')
   bound_ms, bound_ns = tonumber(bound_ms), tonumber(bound_ns)

@@ -64,7 +64,8 @@ impl Follower<'_> {
                 }
             }
             *has_worked = true;
-            count = (entries.len() * BYTES_PER_READ / size).clamp(1, MAX_ENTRIES_PER_READ.min(2 * count));
+            count =
+                (entries.len() * BYTES_PER_READ / size).clamp(1, MAX_ENTRIES_PER_READ.min(2 * entries.len().max(1)));
         }
         Ok(())
     }
@@ -124,7 +125,10 @@ impl Follower<'_> {
             };
             time += payloads.len() as u64;
             let pushed = self.replica.engine.push_batch_marked(channel, mark, &payloads);
-            self.server.pressure.add_published(0, cost(channel, &payloads));
+            // Until then nobody subscribes, and the loops may not even run.
+            if self.backplane.check_warm().is_ok() {
+                self.server.pressure.add_published(0, cost(channel, &payloads));
+            }
             if let Err(error) = &pushed {
                 log_limited!(
                     Error,

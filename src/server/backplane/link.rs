@@ -75,7 +75,9 @@ impl Link {
 
     /// Fails for what waiting would not mend.
     pub(super) fn check(&self) -> io::Result<()> {
-        match self.connect() {
+        let read =
+            |(mut connection, _)| redis::cmd("XREAD").arg("STREAMS").arg(&self.keys[0]).arg("$").exec(&mut connection);
+        match self.connect().and_then(read) {
             Err(error)
                 if error.kind() == ErrorKind::AuthenticationFailed
                     || matches!(error.code(), Some("NOAUTH" | "NOPERM")) =>

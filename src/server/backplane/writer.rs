@@ -2,6 +2,7 @@
 
 use super::entry::{self, Batch};
 use super::{Backplane, HEARTBEAT, Sent, in_doubt, stay_connected, time_for, while_needed};
+use crate::server::failure::Status;
 use crate::server::shared::Shared;
 use redis::{Connection, RedisResult, Script};
 use std::sync::PoisonError;
@@ -33,9 +34,15 @@ impl Writer<'_> {
         let mut pause = Duration::ZERO;
         while while_needed(self.server).is_some() {
             let batch = self.gather(std::mem::replace(&mut pause, HEARTBEAT));
-            self.append(&mut connection, run, &batch).inspect_err(|_| {
+            self.append(&mut connection, run, &batch).inspect_err(|error| {
+                let failure = error.code().map_or_else(in_doubt, |code| {
+                    log_limited!(Error, "the backplane refuses to store: {error}");
+                    Status::Unavailable.because(format_args!("the backplane refuses to store, and says {code}"))
+                });
                 let sent = self.backplane.state().sent.pop_back_if(|sent| sent.number == self.entries);
-                sent.into_iter().flat_map(|sent| sent.tickets).for_each(|it| it.answer(self.server, Err(in_doubt())));
+                sent.into_iter()
+                    .flat_map(|sent| sent.tickets)
+                    .for_each(|it| it.answer(self.server, Err(failure.clone())));
             })?;
             *has_worked = true;
         }

@@ -31,7 +31,7 @@ impl Client<'_> {
         if let Some(topic) = topics.into_iter().find(|&topic| !rights.may_subscribe(topic)) {
             return Err(self.deny("keep its subscription to", topic.bytes()));
         }
-        if !Arc::ptr_eq(&rights, current) || !rights.is_authenticated {
+        if !Arc::ptr_eq(&rights, current) {
             self.turn.expiry = Some(rights.end(Instant::now(), self.server.options.request_timeout));
             self.connections[self.key].rights = rights;
         }
@@ -53,6 +53,11 @@ impl Client<'_> {
             }
             _ => Status::Unauthenticated.because(format_args!("a password or a token is needed to {action} '{name}'")),
         })
+    }
+
+    pub(in crate::server) fn check_any_right(&self) -> Outcome {
+        let refusal = || self.count_refusal(Status::Unauthenticated.because("Authentication required."));
+        (!self.rights().are_none()).then_some(()).ok_or_else(refusal)
     }
 
     /// Checks that it may see the whole server's figures, under the name `what`.
@@ -85,16 +90,24 @@ impl Client<'_> {
         (cost <= most).then_some(cost).ok_or_else(|| self.count_refusal(Status::TooMany.because(limit)))
     }
 
+    pub(in crate::server) fn most_subscriptions(&self) -> usize {
+        self.server.options.max_subscriptions.min(if self.rights().is_authenticated {
+            usize::MAX
+        } else {
+            STRANGERS_SUBSCRIPTIONS
+        })
+    }
+
     /// Checks that it may subscribe to `topic`, after `others` that it is about to.
     pub(in crate::server) fn admit(&mut self, topic: Topic<'_>, others: usize) -> Outcome {
         self.check_read(topic)?;
         self.check_cursor(NOW)?;
         let cost = if let Topic::Pattern(glob) = topic { self.check_glob(glob)? } else { 0 };
-        let (most, limit) = match self.server.options.max_subscriptions {
-            most if most < STRANGERS_SUBSCRIPTIONS || self.rights().is_authenticated => {
-                (most, "max-subscriptions allows")
-            }
-            _ => (STRANGERS_SUBSCRIPTIONS, "a client without credentials may have"),
+        let most = self.most_subscriptions();
+        let limit = if most < self.server.options.max_subscriptions {
+            "a client without credentials may have"
+        } else {
+            "max-subscriptions allows"
         };
         let count = self.identity().subscriptions.iter().sum::<u32>() as usize + others;
         let refusal = if count >= most && self.token(topic).is_none() {

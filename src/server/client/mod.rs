@@ -36,6 +36,8 @@ impl Identity {
 
 /// A session lets others have a turn once it has published or replied this much, or taken this long.
 const BYTES_PER_TURN: usize = 1 << 20;
+/// The replies that a client without credentials may leave unread before it must wait.
+pub(super) const STRANGERS_REPLIES: usize = 16 << 10;
 const LONGEST_TURN: Duration = Duration::from_millis(1);
 
 /// One connection, during its session's turn.
@@ -125,7 +127,8 @@ impl<'a> Client<'a> {
     #[inline]
     pub(super) fn must_stop(&mut self) -> bool {
         let is_long = self.turn.started.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN;
-        self.turn.yielded = is_long || self.turn.replied + self.out.len() + self.turn.published > BYTES_PER_TURN;
+        let most = if self.rights().is_authenticated { BYTES_PER_TURN } else { STRANGERS_REPLIES };
+        self.turn.yielded = is_long || self.turn.replied + self.out.len() + self.turn.published > most;
         self.closing || self.turn.yielded || self.connections[self.key].wait.is_some()
     }
 

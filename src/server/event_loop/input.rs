@@ -2,7 +2,7 @@
 
 use super::{EventLoop, Stage};
 use crate::Polled;
-use crate::server::client::{Client, Turn};
+use crate::server::client::{Client, STRANGERS_REPLIES, Turn};
 use crate::server::connection::{Phase, Timer};
 use crate::server::fanout::Loss;
 use crate::server::protocol::Cue;
@@ -12,8 +12,6 @@ pub(super) const READ_BYTES: usize = 128 << 10;
 /// What a connection may still publish in one spell of congestion, so that a flood does not hold
 /// up a trickle.
 const TRICKLE_BYTES: usize = 2048;
-/// The replies that a client without credentials may leave unread before it must wait.
-const STRANGERS_REPLIES: usize = 16 << 10;
 
 /// This loop's part in back-pressure.
 #[derive(Default)]

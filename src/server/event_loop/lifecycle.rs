@@ -110,7 +110,7 @@ impl EventLoop {
         let reason = match loss {
             Loss::Evicted => Some("messages were evicted before they could be sent; raise --max-memory"),
             Loss::TooFarBehind => Some("it is further behind than --max-lag allows"),
-            Loss::Killed => None,
+            Loss::Killed | Loss::ByTheBackplane => None,
         };
         if let Some(reason) = reason {
             self.counters().slow_subscribers.add(1);

@@ -103,6 +103,9 @@ impl Feed {
             let Block { bytes, runs, .. } = &mut *block;
             let offset = bytes.len();
             encode(bytes);
+            if bytes.capacity() > 2 * BLOCK_BYTES {
+                bytes.shrink_to_fit();
+            }
             match runs.last_mut() {
                 Some(run) if run.order == order => run.end = bytes.len(),
                 _ => runs.push(Run { order, end: bytes.len() }),

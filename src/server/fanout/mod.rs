@@ -54,12 +54,15 @@ pub(super) struct Fanout {
     max_lag: usize,
     /// `encoded` when lags were last checked.
     lags_checked: u64,
+    /// The latest loss by the backplane that has closed subscribers.
+    lost_before: Timestamp,
     scratch: Scratch,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Loss {
     Evicted,
+    ByTheBackplane,
     TooFarBehind,
     Killed,
 }
@@ -141,6 +144,7 @@ impl Fanout {
             pattern_cost: 0,
             max_lag,
             lags_checked: 0,
+            lost_before: engine.lost_before(),
             scratch: Scratch::default(),
         }
     }
@@ -351,10 +355,13 @@ impl Fanout {
             }
         }
         if !gaps.is_empty() {
+            let lost_before = self.reader.engine().lost_before();
+            let is_new = std::mem::replace(&mut self.lost_before, lost_before) < lost_before;
+            let loss = if is_new { Loss::ByTheBackplane } else { Loss::Evicted };
             let is_cut = |own: &&Subscription| !own.encoding.can_say_gap() && gaps.contains(&own.token);
             let affected = self.subscriptions.iter().map(|(_, subscription)| subscription).filter(is_cut);
             for client in affected.map(|subscription| subscription.client).collect::<HashSet<_>>() {
-                self.cut_short(client, Loss::Evicted);
+                self.cut_short(client, loss);
             }
         }
         if self.encoded - self.lags_checked > self.max_lag as u64 / 16 {

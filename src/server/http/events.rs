@@ -37,6 +37,12 @@ impl EventFormat {
         if origin.pattern.is_none() {
             self.id(to, [(origin.token, cursor)]);
         }
+        let event = match event {
+            Event::Message(_, message) if self == Self::Plain && swells(message.data) => {
+                Event::Gap(origin, Gap { timestamp: cursor, missed: Some(1) })
+            }
+            event => event,
+        };
         match event {
             Event::Message(_, message) if self == Self::Plain => lines(to, &String::from_utf8_lossy(message.data)),
             Event::Message(_, message) => {
@@ -73,6 +79,14 @@ impl EventFormat {
     }
 }
 
+/// Whether a payload has so many lines or broken characters that no subscriber could be sent it as plain text.
+#[inline]
+fn swells(data: &[u8]) -> bool {
+    const MOST_ADDED: usize = 16 << 20;
+    let added = || 6 * memchr::memchr2_iter(b'\r', b'\n', data).count() + 2 * data.utf8_chunks().count();
+    data.len() > MOST_ADDED / 8 && added() > MOST_ADDED
+}
+
 /// Every line is a field of its own, so that no payload can start another field or end the event.
 fn lines(to: &mut Vec<u8>, text: &str) {
     let mut rest = text.as_bytes();
@@ -88,8 +102,14 @@ fn lines(to: &mut Vec<u8>, text: &str) {
 pub(in crate::server) struct Stream {
     format: EventFormat,
     channels: Vec<Vec<u8>>,
-    /// While the channels are being replayed, with the patterns that follow once they are live.
-    replay: Option<Box<(Backlog, Vec<Vec<u8>>)>>,
+    replay: Option<Box<Replay>>,
+}
+
+/// The channels on their way to the live stream, and the patterns that follow once they are there.
+struct Replay {
+    backlog: Backlog,
+    patterns: Vec<Vec<u8>>,
+    is_resumed: bool,
 }
 
 struct Query {
@@ -160,12 +180,9 @@ pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>, responder: &Respond
     client.out.extend_from_slice(RETRY);
     format.id(client.out, if channels.is_empty() { vec![(Token(0), now)] } else { starts });
     client.out.push(b'\n');
-    for pattern in patterns.iter().filter(|_| cursors != [NOW]) {
-        let origin = Origin { namespace: Namespace::Plain, channel: b"", pattern: Some(pattern), token: Token(0) };
-        format.encode(Event::Gap(origin, Gap { timestamp: now, missed: None }), client.out);
-    }
     client.set_alarm(Some(client.server.options.heartbeat));
-    let mut stream = Stream { format, channels, replay: Some(Box::new((backlog, patterns))) };
+    let mut stream =
+        Stream { format, channels, replay: Some(Box::new(Replay { backlog, patterns, is_resumed: cursors != [NOW] })) };
     stream.act(client, Cue::Drained);
     Ok(Session::Events(Box::new(stream)))
 }
@@ -182,13 +199,23 @@ impl Stream {
 
     fn advance(&mut self, client: &mut Client<'_>) -> Outcome {
         let encoding = Encoding::Events(self.format);
-        let Some((backlog, patterns)) = self.replay.as_deref_mut() else { return Ok(()) };
+        let Some(Replay { backlog, patterns, is_resumed }) = self.replay.as_deref_mut() else { return Ok(()) };
         if backlog.advance(client, encoding)? {
             let tokens = self.channels.iter().filter_map(|channel| client.token(channel.into())).collect();
             if let Some(stamper) = client.stamper() {
                 stamper.tokens = tokens;
             }
-            patterns.iter().try_for_each(|pattern| client.subscribe(Topic::Pattern(pattern), encoding))?;
+            for pattern in patterns {
+                client.subscribe(Topic::Pattern(pattern), encoding)?;
+                if *is_resumed {
+                    let origin =
+                        Origin { namespace: Namespace::Plain, channel: b"", pattern: Some(pattern), token: Token(0) };
+                    self.format.encode(
+                        Event::Gap(origin, Gap { timestamp: client.engine().latest(), missed: None }),
+                        client.out,
+                    );
+                }
+            }
             self.replay = None;
         }
         Ok(())

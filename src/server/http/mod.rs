@@ -170,9 +170,12 @@ fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &mut Responder) ->
     let bearer = head.authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let in_query = || request::parameters(head.query).find(|(name, _)| *name == "token").map(|(_, token)| token);
     let proof = bearer.map(|(_, token)| token.trim().into()).or_else(in_query);
-    // Closing makes guessing cost connections. A preflight has the URL's token, and must pass without it.
+    // A preflight has the URL's token, and must pass without it.
     let proof = proof.filter(|_| head.method != "OPTIONS");
-    client.authenticate(proof.as_deref()).inspect_err(|_| responder.keep_alive = false)
+    let authenticated = client.authenticate(proof.as_deref());
+    // Closing makes guessing cost connections, and spares a health check the deadline for strangers.
+    responder.keep_alive &= authenticated.is_ok() && !client.rights().are_none();
+    authenticated
 }
 
 fn route(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder, channel: Option<&[u8]>) -> Outcome<Session> {

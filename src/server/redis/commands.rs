@@ -82,7 +82,7 @@ const COMMANDS: &[Command] = &[
     Command { name: "spublish", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Shard, Answer::Receivers, a) },
     Command { name: "tmq.push", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Cursor, a) },
     Command { name: "tmq.poll", arity: (2, ANY), flags: 0, run: Session::poll },
-    Command { name: "tmq.now", arity: (1, 1), flags: 0, run: |_, c, a| replay::now(c, a) },
+    Command { name: "tmq.now", arity: (1, 1), flags: SUBSCRIBED, run: |_, c, a| replay::now(c, a) },
     Command { name: "tmq.cursors", arity: (1, 1), flags: 0, run: |_, c, a| replay::cursors(c, a) },
     Command { name: "subscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Channel, a) },
     Command { name: "psubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Pattern, a) },
@@ -160,8 +160,8 @@ impl Command {
         if !(self.arity.0..=self.arity.1).contains(&arguments.len()) {
             return Err(wrong_arity(self.name));
         }
-        if self.flags & STRANGERS == 0 && client.rights().are_none() {
-            return Err(client.count_refusal(Status::Unauthenticated.because("Authentication required.")).into());
+        if self.flags & STRANGERS == 0 {
+            client.check_any_right()?;
         }
         if self.flags & SUBSCRIBED == 0 && is_subscribed(client) && !client.identity().dialect.resp3 {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

@@ -20,6 +20,7 @@ use tungstenite::protocol::frame::coding::CloseCode;
 
 /// What a client's message may have beside a payload. A list of requests may have this much in all.
 const MAX_OVERHEAD: usize = 256 << 10;
+const MAX_LIST: usize = 10_000;
 const MAX_ID: usize = 256;
 
 #[derive(Default)]
@@ -69,6 +70,7 @@ pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>) -> Outcome<Session>
     if !head.wants_websocket || head.websocket_version != "13" {
         return Err(Status::UpgradeRequired.because("this path is for WebSocket, version 13"));
     }
+    client.check_any_right()?;
     if head.websocket_key.len() != 24 {
         return Err(Status::Invalid.because("Sec-WebSocket-Key must be 16 bytes in base64"));
     }
@@ -128,6 +130,11 @@ impl Socket {
     fn handle(&mut self, client: &mut Client<'_>, kind: Kind, bytes: &[u8]) {
         match kind {
             Kind::Text if bytes.trim_ascii_start().starts_with(b"[") => match parse_list(bytes) {
+                Ok(list) if list.len() > client.most_subscriptions().min(MAX_LIST) => refuse(
+                    client.out,
+                    None,
+                    &Status::TooMany.because("the list has more requests than this client may send at once"),
+                ),
                 Ok(list) => list.iter().for_each(|request| self.request(client, request.get().as_bytes(), None)),
                 Err(failure) => refuse(client.out, None, &failure),
             },
@@ -301,7 +308,7 @@ fn refuse(to: &mut Vec<u8>, id: Id<'_>, failure: &Failure) {
 pub(in crate::server) fn encode_frame(event: Event<'_>, to: &mut Vec<u8>) {
     match event {
         Event::Message(origin, message) => {
-            let text = str::from_utf8(message.data).ok();
+            let text = json::as_text(message.data);
             let size = origin.channel.len() + message.data.len() + 72;
             frames::write(to, if text.is_some() { Kind::Text } else { Kind::Binary }, size, |to| {
                 to.extend_from_slice(br#"{"type":"message","#);
