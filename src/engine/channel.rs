@@ -104,10 +104,10 @@ impl Channel {
         self.subscribers.load(SeqCst) + self.matches.weight()
     }
 
-    /// Whether a subscriber's next message is one of `sequences`.
+    /// Whether a subscriber's next message may be one of `sequences`.
     pub(crate) fn is_awaited(&self, sequences: Range<u64>) -> bool {
         // In this order, because a reader joins the roster before it takes the introduction.
-        (sequences.start == 0 && self.matches.is_introducing(self))
+        self.matches.is_introducing(self)
             || self.readers.any(&|watcher| sequences.contains(&watcher.position.load(Acquire)))
             || self.callbacks.any(&|callback| sequences.contains(&callback.position.load(Acquire)))
     }

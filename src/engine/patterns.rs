@@ -161,8 +161,14 @@ impl Patterns {
     }
 
     #[inline]
-    pub(crate) fn is_stale(&self, matches: &Matches) -> bool {
+    fn is_stale(&self, matches: &Matches) -> bool {
         matches.generation.load(SeqCst) != self.generation.load(SeqCst)
+    }
+
+    /// Whether a pusher may be about to introduce a channel to a pattern.
+    pub(crate) fn has_new_match(&self, channel: &Channel) -> bool {
+        self.is_stale(&channel.matches)
+            && !self.matching(channel.name(), channel.matches.serial.load(SeqCst)).is_empty()
     }
 
     /// Brings a channel's matches up to date, and introduces it to the new ones. False if they were.

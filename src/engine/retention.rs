@@ -74,9 +74,10 @@ impl Shared {
             // One message can outweigh the allowance, and it must still arrive.
             let affordable = spared + weight <= allowance || (spared == 0 && allowance > 0 && end.is_open());
             let awaited = || {
-                channel.is_awaited(head.first()..end.sequence)
+                // In the order in which a new pattern comes to read a channel, so that no step is missed.
+                self.patterns.has_new_match(&channel)
+                    || channel.is_awaited(head.first()..end.sequence)
                     || channel.waiters.any()
-                    || self.patterns.is_stale(&channel.matches)
             };
             if affordable && !head.is_stub() && end.last > young && awaited() {
                 spared += weight;

@@ -60,7 +60,7 @@ impl Bench {
         let left = [
             self.server.total(|it| &it.buffered),
             self.server.total(|it| &it.subscribed),
-            self.server.total(|it| &it.panics),
+            self.server.total(|it| &it.panics) + self.server.total(|it| &it.slow_subscribers),
         ];
         assert_eq!((left, self.server.engine.patterns()), ([0; 3], 0));
         (!has_waited).then(|| self.server.engine.stats().pushed - before)
@@ -76,7 +76,10 @@ fn converse(protocol: Protocol, opening: &[u8], input: &[u8]) {
         let in_pieces = bench.converse(protocol, [opening].into_iter().chain(input.chunks(size)));
         // These depend on the connection's descriptor and age.
         let may_differ = input.windows(4).any(|word| word.eq_ignore_ascii_case(b"kill"));
-        assert!(may_differ || whole.zip(in_pieces).is_none_or(|(whole, in_pieces)| whole == in_pieces));
+        assert!(
+            may_differ || whole.zip(in_pieces).is_none_or(|(whole, in_pieces)| whole == in_pieces),
+            "{whole:?} {in_pieces:?}"
+        );
     });
 }
 

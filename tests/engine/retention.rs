@@ -128,3 +128,15 @@ fn idle_channels_vanish_with_no_further_call() {
     eventually("channels retire", || engine.stats().channels == 0);
     assert_eq!((engine.stats().bytes, drain(&mut pattern).len()), (0, 0));
 }
+
+#[test]
+fn at_the_limit_a_new_pattern_gets_its_message_among_channels_of_any_weight() {
+    let (engine, mut random) = (engine_with_memory(64 << 10), fastrand::Rng::with_seed(1));
+    for round in 0..20_000 {
+        let (name, payload) = (random.usize(..80).to_string(), "x".repeat(random.usize(..100)));
+        let mut reader = engine.reader();
+        reader.subscribe(tmq::Topic::pattern(&name), tmq::NOW).unwrap();
+        engine.push(&name, &payload).unwrap();
+        assert_eq!(drain(&mut reader), [payload], "round {round}");
+    }
+}
