@@ -14,7 +14,7 @@ RELEASE := $(TARGET)/release
 DIST := $(TARGET)/dist
 SOURCES := Cargo.toml Cargo.lock $(shell find src -type f)
 
-.PHONY: all install uninstall erlang nif bench-erlang header test tools lint loom sanitize fuzz soak
+.PHONY: all install uninstall erlang nif bench bench-erlang header test tools lint loom sanitize fuzz soak
 .DELETE_ON_ERROR:
 
 all: $(DIST)/libtmq.a $(DIST)/libtmq.so.$(VERSION)
@@ -73,6 +73,14 @@ nif:
 	$(CARGO) build --locked --profile $(TMQ_PROFILE) --package tinymq_nif
 	install -m 755 $(TARGET)/$(TMQ_PROFILE:dev=debug)/libtinymq_nif.so $(ERLANG)/priv/tinymq_nif.so
 
+# About 40 minutes, with nothing else running. docs/performance.md has the results.
+bench:
+	scripts/install-peers
+	$(CARGO) bench --locked --bench engine
+	$(CARGO) bench --locked --bench inproc
+	$(MAKE) bench-erlang
+	$(CARGO) bench --locked --bench load
+
 bench-erlang: erlang
 	mkdir -p $(TARGET)/bench-erlang
 	erlc -Werror -Wall -o $(TARGET)/bench-erlang benches/erlang/*.erl
@@ -97,7 +105,8 @@ lint: tools
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
 	shellcheck -x .ci/run scripts/install-* scripts/unpack-debian tests/*.sh tests/support/*.sh
-	target/tools/python/bin/ruff check --quiet --no-cache tests
+	target/tools/python/bin/ruff check --quiet --no-cache scripts tests
+	target/tools/python/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts
 	npx --no-install eslint .
 	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/http/assets/*.js
 	erlc -Werror -Wall +strong_validation benches/erlang/*.erl

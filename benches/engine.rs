@@ -89,6 +89,10 @@ fn push(criterion: &mut Criterion) {
             engine.push(&next.to_le_bytes(), PAYLOAD)
         });
     });
+    for size in [0, 8 << 20] {
+        let payload = vec![0; size];
+        group.bench_function(BenchmarkId::new("bytes", size), |bencher| bencher.iter(|| handle.push(&payload)));
+    }
     group.throughput(Throughput::Elements(100));
     group.bench_function("batch of 100", |bencher| bencher.iter(|| handle.push_batch(black_box(&[&PAYLOAD[..]; 100]))));
 }
@@ -98,6 +102,7 @@ fn deliver(criterion: &mut Criterion) {
     for (label, topic, count) in [
         ("callbacks", "a".into(), 1),
         ("callbacks", "a".into(), 1000),
+        ("callbacks", "a".into(), 100_000),
         ("pattern callbacks", Topic::pattern("a*"), 100),
     ] {
         let engine = engine();
@@ -130,9 +135,26 @@ fn deliver(criterion: &mut Criterion) {
     });
 }
 
+/// The cost for each of them should not grow with their number.
+fn many_subscribers(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("join, receive and leave");
+    for count in [1000, 10_000, 100_000] {
+        let engine = engine();
+        group.throughput(Throughput::Elements(count));
+        group.bench_function(BenchmarkId::new("readers", count), |bencher| {
+            bencher.iter(|| {
+                let mut readers: Vec<_> = (0..count).map(|_| engine.reader()).collect();
+                readers.iter_mut().for_each(|reader| _ = reader.subscribe("a", NOW).unwrap());
+                engine.push("a", PAYLOAD).unwrap();
+                readers.iter_mut().for_each(|reader| assert_eq!(reader.try_recv(1).len(), 1));
+            });
+        });
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(2)).sample_size(20);
-    targets = push_by_name, push, deliver
+    targets = push_by_name, push, deliver, many_subscribers
 }
 criterion_main!(benches);

@@ -11,6 +11,7 @@ main() ->
     compare("push from 100 processes", stand_in, fun(Api) -> pushes(Api, 100, 2000) end),
     compare("poll of 100 messages", stand_in, fun polls/1),
     compare("1,000 processes that subscribe again each time", stand_in, fun(Api) -> fan_out(Api, once, 200, 1) end),
+    compare("the same, where the peer stays subscribed", pg, fun(Api) -> fan_out(Api, once, 200, 1) end),
     compare("1,000 persistent subscribers", pg, fun(Api) -> fan_out(Api, persistent, 5000, 100) end),
     io:format("~n| Call | Took | Longest on a normal scheduler |~n|---|---|---|~n"),
     with(tinymq, fun(_) -> long_calls() end),
@@ -63,7 +64,7 @@ publish(pg, Message) -> [Pid ! Message || Pid <- pg:get_local_members(a)];
 publish(Api, Message) -> Api:push("a", Message).
 
 listen(Publisher, Api, Kind, Cursor, Seen, Burst) ->
-    Kind =:= once andalso Api:subscribe("a", Cursor, self()),
+    Kind =:= once andalso Api =/= pg andalso Api:subscribe("a", Cursor, self()),
     {Next, Messages} = receive {price, _, _} = One -> {Cursor, [One]}; {_, Timestamp, Many} -> {Timestamp, Many} end,
     Total = lists:foldl(fun({price, N, _}, Before) -> N = Before + 1 end, Seen, Messages),
     Total rem Burst =:= 0 andalso (Publisher ! ready),

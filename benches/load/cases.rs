@@ -54,7 +54,8 @@ const NOBODY: Flow = Flow { subscribers: 0, ..ONE };
 const ROOMS: Flow = Flow { subscribers: 2000, channels: 1000, each: 10, ..ONE };
 const PING: Flow = Flow { window: 1, in_flight: 1, ..ONE };
 const BURST: Flow = Flow { subscribers: 19_000, measured: Duration::from_secs(2), ..PING };
-const GLANCE: Flow = Flow { subscribers: 5000, warm_up: Duration::ZERO, measured: Duration::from_millis(1), ..FAN_100 };
+const GLANCE: Flow =
+    Flow { subscribers: 10_000, window: 1, warm_up: Duration::ZERO, measured: Duration::from_millis(1), ..FAN_100 };
 const EVER_NEW: usize = 999_999_999;
 
 fn case(name: &str, unit: Unit, contenders: &'static [Contender], measure: impl Fn(&Running) -> f64 + 'static) -> Case {
@@ -92,10 +93,12 @@ fn set(mut case: Case, change: impl FnOnce(&mut Setting)) -> Case {
 #[rustfmt::skip]
 pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
     let web = |way, subscribers| Flow { way, subscribers, size: 100, ..FAN_100 };
+    // Long enough for history to fill, since a virtual machine is slow to give out fresh memory.
+    let filled = |flow| Flow { warm_up: Duration::from_millis(2500), ..flow };
     let sized = |size, subscribers| Flow { size, subscribers, window: 4, in_flight: 4, ..FAN_100 };
     let quiet = |name, disturbance| case(name, Unit::Microseconds, RESP, move |it| percentile(&chores::beside(it, disturbance), 99.9));
     let idle = |name, contenders, way| case(name, Unit::Bytes, contenders, move |it| Flow { way, ..GLANCE }.run(it).bytes_per_connection);
-    let stalled = Flow { stalled: 200, size: 1024, rate: 20_000, window: 64, warm_up: Duration::ZERO, measured: Duration::from_secs(6), ..ONE };
+    let stalled = Flow { stalled: 200, size: 1024, rate: 20_000, window: 64, warm_up: Duration::ZERO, measured: Duration::from_secs(4), ..ONE };
     vec![
         ("fan-out", vec![
             rate("1 subscriber", ALL, ONE),
@@ -118,7 +121,8 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("SSE, 100 subscribers", WEB, web(Way::Events, 100)),
             rate("SSE, 1,000 subscribers", WEB, web(Way::Events, 1000)),
             rate("SSE, 1,000 subscribers to two channels each", &[Tmq], Flow { channels: 2, each: 2, ..web(Way::Events, 1000) }),
-            case("POST from 50 clients", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| Flow { publishers: 50, window: 1, ..web(Way::Post, 1) }.run(it).per_cpu_second),
+            case("POST, pipelined", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| web(Way::Post, 0).run(it).per_cpu_second),
+            case("POST from 50 clients", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| Flow { publishers: 50, window: 1, ..web(Way::Post, 0) }.run(it).per_cpu_second),
             case("New WebSocket subscribers", Unit::PerCpuSecond, WEB, |it| chores::connections(it, Way::WebSocket)),
             case("New SSE subscribers", Unit::PerCpuSecond, &[Tmq, Nchan], |it| chores::connections(it, Way::Events)),
         ]),
@@ -152,7 +156,8 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("10 subscribers, 10,000 idle patterns that start with a star", ALL, Flow { subscribers: 10, idle_patterns: "*.idle#.*", window: 64, ..FAN_100 }),
             rate("No subscriber, 1 channel", ALL, NOBODY),
             rate("No subscriber, 1,000 channels", ALL, Flow { channels: 1000, ..NOBODY }),
-            rate("No subscriber, 1,000,000 channels", ALL, Flow { channels: 1_000_000, ..NOBODY }),
+            rate("No subscriber, 1,000,000 channels", ALL, filled(Flow { channels: 1_000_000, ..NOBODY })),
+            rate("The same, where Redis and Valkey keep history too, with `XADD`", RESP, filled(Flow { way: Way::Stream, channels: 1_000_000, ..NOBODY })),
             set(rate("1 subscriber, at a memory limit of 16 MiB", ALL, ONE), |it| it.tmq_flags = "--max-memory 16mb"),
             set(rate("1,000 subscribers, two threads that share a core with the load", ALL, FAN_1000), |it| it.cores = "0,1"),
             case("Subscribing and unsubscribing", Unit::PerCpuSecond, ALL, chores::churn),
@@ -169,7 +174,8 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("2,000 subscribers in 10 of 1,000 rooms", &[TmqWithTokens, Tmq], ROOMS),
         ]),
         ("backplane", vec![
-            by_the_clock("Pipelined publishes", &[TmqOnBackplane, Redis], NOBODY),
+            by_the_clock("Pipelined publishes, no subscriber", &[TmqOnBackplane, Redis], filled(NOBODY)),
+            by_the_clock("Pipelined publishes, 1 subscriber", &[TmqOnBackplane, Redis], filled(ONE)),
             by_the_clock("Publishes from 50 clients, no pipeline", &[TmqOnBackplane, Redis], Flow { publishers: 50, window: 1, ..NOBODY }),
             rate("1,000 subscribers", &[TmqOnBackplane, Tmq], FAN_1000),
             latency("One message at a time, p50", &[TmqOnBackplane, Tmq], 50.0, PING),

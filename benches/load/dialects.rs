@@ -14,6 +14,8 @@ pub enum Way {
     Pattern,
     Shard,
     Tls,
+    /// Redis and Valkey add each message to a stream.
+    Stream,
     /// Publishers use RESP2.
     Janus,
     WebSocket,
@@ -155,6 +157,11 @@ impl Dialect<'_> {
                 masked(len, to);
                 ""
             }
+            Way::Stream if !self.server.contender.is_tmq() => {
+                add(&["*5\r\n$4\r\nXADD\r\n$", number.format(channel.len()), "\r\n", channel]);
+                add(&["\r\n$1\r\n*\r\n$1\r\nd\r\n$", number.format(len), "\r\n"]);
+                "\r\n"
+            }
             _ if self.is_nats() => {
                 add(&["PUB ", channel, " ", number.format(len), "\r\n"]);
                 "\r\n"
@@ -188,6 +195,7 @@ impl Dialect<'_> {
         match self.way {
             Way::Post => Some(b"HTTP/1.1 2"),
             Way::WebSocket | Way::Events => None,
+            Way::Stream if !self.server.contender.is_tmq() => Some(b"$"),
             _ => Some(if self.is_nats() { b"O" } else { b":" }),
         }
     }

@@ -289,7 +289,11 @@ impl<'a> Run<'a> {
             let (link, mut total) = (&mut self.links[index], 0);
             if let Some(publisher) = index.checked_sub(self.flow.subscribers).map(|index| &mut self.publishers[index]) {
                 while let len @ 1.. = link.read(&mut self.buffer) {
-                    assert!(self.buffer[0] != b'-', "refused: {}", self.buffer[..len.min(200)].escape_ascii());
+                    assert!(
+                        !matches!(self.buffer[..2], [b'-', b'A'..=b'Z']),
+                        "refused: {}",
+                        self.buffer[..len.min(200)].escape_ascii()
+                    );
                     let replies = self
                         .dialect
                         .reply_mark()
@@ -328,7 +332,11 @@ impl<'a> Run<'a> {
         while waiting < flow.subscribers
             || self.publishers.iter().any(|it| it.acknowledged < it.sent || !it.unsent.is_empty())
         {
-            assert!(started.elapsed() < crate::support::PATIENCE, "messages were lost or repeated");
+            assert!(
+                started.elapsed() < Duration::from_secs(20),
+                "{:?} lost or repeated messages",
+                self.dialect.server.contender
+            );
             (0..flow.publishers)
                 .for_each(|index| self.links[flow.subscribers + index].send(&mut self.publishers[index].unsent));
             self.receive();

@@ -1,5 +1,6 @@
 //! The server beside its peers, which take turns on one core while the load runs on another.
-//! Prints Markdown tables. Each word after `--` keeps only the cases whose table or name has it.
+//! Prints Markdown tables. Each word after `--` keeps only the cases whose table or name has it,
+//! and `--alone` leaves the peers out.
 
 mod bare;
 mod cases;
@@ -56,7 +57,7 @@ fn row(case: &Case, columns: &[Contender]) -> String {
 }
 
 fn main() {
-    let words: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let (flags, words): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|word| word.starts_with('-'));
     server::allow_many_files();
     if words.first().is_some_and(|word| word == "bare") {
         bare::serve(&words[1]);
@@ -64,6 +65,9 @@ fn main() {
     contenders::pin(std::process::id(), "1");
     for (title, mut cases) in cases::tables() {
         cases.retain(|case| words.iter().all(|word| title == word || case.name.contains(word)));
+        if flags.iter().any(|flag| flag == "--alone") {
+            cases.iter_mut().for_each(|case| case.contenders = &case.contenders[..1]);
+        }
         let mut columns = Vec::new();
         for &contender in cases.iter().flat_map(|case| case.contenders) {
             columns.extend((!columns.contains(&contender)).then_some(contender));

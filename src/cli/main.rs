@@ -11,6 +11,10 @@ use clap::Parser;
 use std::io::Write;
 use std::process::ExitCode;
 
+/// Only here: the library leaves the allocator to its host.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// A fan-out engine that replays, and never loses a message silently

@@ -4,16 +4,18 @@ use super::channel::Channel;
 use super::sync::{AtomicU64, MODEL_CHECKING, Opaque, SeqCst, Stack};
 use super::{Name, Timestamp};
 use foldhash::fast::RandomState;
-use papaya::{Equivalent, HashMap, LocalGuard};
-use std::hash::{BuildHasher, Hash, Hasher};
+use papaya::{Equivalent, HashMap, LocalGuard, ResizeMode};
+use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
 use std::sync::Arc;
 
+/// A table that grows holds up the thread which makes it grow. Many small ones keep that short.
+const TABLES: usize = if MODEL_CHECKING { 1 } else { 64 };
 const BUCKETS: usize = if MODEL_CHECKING { 1 } else { 1 << 14 };
 
 pub(crate) struct Directory {
-    channels: HashMap<Key, (), RandomState>,
+    tables: [Table; TABLES],
     opaque: Opaque,
-    /// Closed, and still in `channels`. Removing one can wait for the table to grow, which a
+    /// Closed, and still in `tables`. Removing one can wait for the table to grow, which a
     /// push to another channel must not do.
     retired: Stack<Arc<Channel>>,
     /// By hash of the name: no message of a retired channel, or of an earlier engine, is later.
@@ -23,42 +25,71 @@ pub(crate) struct Directory {
     hasher: RandomState,
 }
 
-struct Key(Arc<Channel>);
+type Table = HashMap<Key, (), BuildHasherDefault<Prehashed>>;
+
+/// A channel and the hash of its name, so that growing a table does not visit the channels.
+struct Key(Arc<Channel>, u64);
+struct Lookup<'a>(Name<'a>, u64);
+
+#[derive(Default)]
+struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("keys write their hash as a number")
+    }
+
+    #[inline]
+    fn write_u64(&mut self, hash: u64) {
+        self.0 = hash;
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        Lookup(self.0.name()).hash(state);
+        state.write_u64(self.1);
     }
 }
 
 impl PartialEq for Key {
     fn eq(&self, other: &Self) -> bool {
-        self.0.name() == other.0.name()
+        self.1 == other.1 && self.0.name() == other.0.name()
     }
 }
 
 impl Eq for Key {}
 
-struct Lookup<'a>(Name<'a>);
-
 impl Hash for Lookup<'_> {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write(self.0.bytes);
+        state.write_u64(self.1);
     }
 }
 
 impl Equivalent<Key> for Lookup<'_> {
     #[inline]
     fn equivalent(&self, key: &Key) -> bool {
-        key.0.is_named(self.0)
+        self.1 == key.1 && key.0.is_named(self.0)
     }
 }
 
 impl Directory {
     pub(crate) fn new(started: Timestamp) -> Self {
+        let collector = Arc::new(seize::Collector::new());
+        let table = |_| {
+            HashMap::builder()
+                .hasher(Default::default())
+                .shared_collector(Arc::clone(&collector))
+                .resize_mode(ResizeMode::Blocking)
+                .build()
+        };
         Self {
-            channels: HashMap::with_hasher(RandomState::default()),
+            tables: std::array::from_fn(table),
             opaque: Opaque::default(),
             retired: Stack::default(),
             forgotten: (0..BUCKETS).map(|_| AtomicU64::new(started)).collect(),
@@ -66,16 +97,27 @@ impl Directory {
         }
     }
 
+    #[inline(always)]
+    fn locate<'a>(&self, name: Name<'a>) -> (&Table, Lookup<'a>) {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(name.bytes);
+        let hash = hasher.finish();
+        // A table uses the lowest bits and the highest.
+        (&self.tables[(hash >> 40) as usize % TABLES], Lookup(name, hash))
+    }
+
+    /// It serves for every table.
     #[inline]
     pub(crate) fn guard(&self) -> LocalGuard<'_> {
-        self.channels.guard()
+        self.tables[0].guard()
     }
 
     /// The channel may turn out to be closed.
     #[inline(always)]
     pub(crate) fn find<'g>(&self, name: Name<'_>, guard: &'g LocalGuard<'_>) -> Option<&'g Arc<Channel>> {
         self.opaque.touch();
-        let (Key(channel), ()) = self.channels.get_key_value(&Lookup(name), guard)?;
+        let (table, lookup) = self.locate(name);
+        let (Key(channel, _), ()) = table.get_key_value(&lookup, guard)?;
         channel.fix_origin(|| self.forgotten(name));
         Some(channel)
     }
@@ -87,13 +129,15 @@ impl Directory {
     /// Adds a channel, unless its name is taken.
     pub(crate) fn insert(&self, channel: Channel) {
         self.opaque.touch();
-        let _ = self.channels.pin().try_insert(Key(Arc::new(channel)), ());
+        let (table, Lookup(_, hash)) = self.locate(channel.name());
+        let _ = table.pin().try_insert(Key(Arc::new(channel), hash), ());
     }
 
     /// Frees the name of a closed channel.
     pub(crate) fn remove(&self, closed: &Channel) {
         self.opaque.touch();
-        let _ = self.channels.pin().remove_if(&Lookup(closed.name()), |key, ()| key.0.id == closed.id);
+        let (table, lookup) = self.locate(closed.name());
+        let _ = table.pin().remove_if(&lookup, |key, ()| key.0.id == closed.id);
     }
 
     pub(crate) fn remove_later(&self, closed: &Arc<Channel>) {
@@ -107,12 +151,13 @@ impl Directory {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.channels.len()
+        self.tables.iter().map(Table::len).sum()
     }
 
     pub(crate) fn filter(&self, keep: impl Fn(&Channel) -> bool) -> Vec<Arc<Channel>> {
-        let channels = self.channels.pin();
-        let kept = channels.keys().map(|key| &key.0).filter(|channel| keep(channel));
+        let guard = self.guard();
+        let kept =
+            self.tables.iter().flat_map(|table| table.keys(&guard)).map(|key| &key.0).filter(|channel| keep(channel));
         kept.inspect(|channel| channel.fix_origin(|| self.forgotten(channel.name()))).cloned().collect()
     }
 

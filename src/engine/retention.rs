@@ -67,6 +67,8 @@ impl Shared {
         let young = self.timeline.clock().saturating_sub(KEEPING_UP);
         let (mut rank, mut spared, mut goal) = (u64::MAX, 0, limit);
         while self.history.bytes() > goal {
+            // Each step pins for itself, which is nearly free inside this.
+            let _guard = crossbeam_epoch::pin();
             let Some((found, channel)) = self.history.heaviest(rank) else { return };
             let head = channel.log.head();
             let end = head.end();

@@ -292,6 +292,8 @@ impl Reader {
         self.bells.stay_awake();
         self.parts.clear();
         self.sources.release(false);
+        // Each log pins for itself, which is nearly free inside this.
+        let _guard = (self.sources.all.len() > 1).then(crossbeam_epoch::pin);
         loop {
             let timeline = &self.engine.shared().timeline;
             let one_log = self.patterns == 0 && self.sources.all.len() <= 1 && !timeline.is_assigned;

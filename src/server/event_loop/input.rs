@@ -71,7 +71,11 @@ impl EventLoop {
         } else {
             let Some(affordable) = self.room_to_read(key) else { return };
             self.connections[key].listed = false;
+            let before = self.connections[key].published;
             self.read_and_act(key, room.min(affordable));
+            if self.connections.get(key).is_some_and(|connection| connection.published != before) {
+                self.deliver_first();
+            }
         }
         self.write(key);
     }

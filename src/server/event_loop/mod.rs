@@ -82,7 +82,8 @@ impl EventLoop {
             poll,
             waker: Arc::clone(&server.doors[index]).into(),
             acceptor: Acceptor::new(listeners),
-            connections: Slab::new(),
+            // Memory that is not touched costs nothing, and growing would leave the old copy behind.
+            connections: Slab::with_capacity(server.options.max_connections.min(1 << 15)),
             fanout: Fanout::new(&server.engine, server.options.max_lag),
             now: Instant::now(),
             ready: VecDeque::new(),

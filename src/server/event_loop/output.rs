@@ -5,7 +5,7 @@ use crate::server::connection::{Held, Phase};
 use crate::server::protocol::Cue;
 
 /// Input is looked at again after this many writes, or this many bytes written.
-const WRITES_PER_TURN: usize = 8;
+const WRITES_PER_TURN: usize = 4;
 const BYTES_PER_TURN: usize = 1 << 20;
 const BATCHES_PER_TURN: usize = 8;
 
@@ -64,6 +64,13 @@ impl EventLoop {
         }
         if self.round.writes_left == 0 {
             self.server.pressure.report(self.index, self.round.total);
+        }
+    }
+
+    /// On a quiet loop, a message for one subscriber need not wait for its publisher's reply.
+    pub(super) fn deliver_first(&mut self) {
+        if self.ready.is_empty() && self.fanout.queue.is_empty() && !self.encode() && self.fanout.queue.len() == 1 {
+            self.sweep();
         }
     }
 

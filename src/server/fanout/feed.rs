@@ -83,26 +83,32 @@ impl Drop for Link {
 }
 
 impl Feed {
-    /// Appends what `encode` writes, which is about `size` bytes. If `new_reader`, returns a cursor
-    /// at its start.
+    /// Appends what `encode` writes for each of `items`, which is about their `size`. If `new_reader`,
+    /// returns a cursor at the start of that.
     #[inline]
-    pub(super) fn append(
+    pub(super) fn append<T>(
         self: &Rc<Self>,
         order: Order,
-        size: usize,
+        mut items: &[T],
+        size: impl Fn(&T) -> usize,
         new_reader: bool,
-        encode: impl FnOnce(&mut Vec<u8>),
+        mut encode: impl FnMut(&T, &mut Vec<u8>),
     ) -> Option<Cursor> {
-        let tail = self.tail.borrow().upgrade();
-        let link = match tail {
-            Some(tail) if tail.block.borrow().bytes.len() + size <= BLOCK_BYTES => tail,
-            tail => self.add_block(tail, size),
-        };
-        let (offset, run) = {
+        let (mut start, mut tail) = (None, self.tail.borrow().upgrade());
+        while let Some(first) = items.first() {
+            let link = match tail {
+                Some(tail) if tail.block.borrow().bytes.len() + size(first) <= BLOCK_BYTES => tail,
+                tail => self.add_block(tail, items.iter().map(&size).sum::<usize>().min(BLOCK_BYTES).max(size(first))),
+            };
             let mut block = link.block.borrow_mut();
             let Block { bytes, runs, .. } = &mut *block;
             let offset = bytes.len();
-            encode(bytes);
+            while let Some(item) =
+                items.first().filter(|item| bytes.len() == offset || bytes.len() + size(item) <= BLOCK_BYTES)
+            {
+                encode(item, bytes);
+                items = &items[1..];
+            }
             if bytes.capacity() > 2 * BLOCK_BYTES {
                 bytes.shrink_to_fit();
             }
@@ -110,14 +116,21 @@ impl Feed {
                 Some(run) if run.order == order => run.end = bytes.len(),
                 _ => runs.push(Run { order, end: bytes.len() }),
             }
-            self.end.set(self.end.get() + (bytes.len() - offset) as u64);
+            let position = self.end.replace(self.end.get() + (bytes.len() - offset) as u64);
+            if new_reader && start.is_none() {
+                start = Some(Cursor {
+                    feed: Rc::clone(self),
+                    link: Rc::clone(&link),
+                    offset,
+                    run: runs.len() - 1,
+                    position,
+                });
+            }
             block.recount();
-            (offset, block.runs.len() - 1)
-        };
-        new_reader.then(|| {
-            let position = self.end.get() - (link.block.borrow().bytes.len() - offset) as u64;
-            Cursor { feed: Rc::clone(self), link, offset, run, position }
-        })
+            drop(block);
+            tail = Some(link);
+        }
+        start
     }
 
     fn add_block(&self, tail: Option<Rc<Link>>, size: usize) -> Rc<Link> {

@@ -7,9 +7,10 @@
 
 mod feed;
 mod outbox;
+mod pump;
 
 use super::protocol::Encoding;
-use crate::{Engine, Event, NOW, Reader, Result, Timestamp, Token, Topic};
+use crate::{Engine, NOW, Reader, Result, Timestamp, Token, Topic};
 use feed::Feed;
 use foldhash::{HashMap, HashSet};
 use outbox::{Outbox, Pending, Reason, Scratch};
@@ -19,11 +20,6 @@ use std::io::{self, IoSlice};
 use std::rc::Rc;
 
 pub(super) use feed::{Order, footprint};
-
-/// Events taken from the engine at a time.
-const BATCH: usize = 1024;
-/// About the most that an encoding adds to a message.
-const FRAME_BYTES: usize = 96;
 
 pub(super) struct Fanout {
     pub(super) reader: Reader,
@@ -295,88 +291,6 @@ impl Fanout {
         }
         self.topics[token.0].retain(|audience| audience.members > 0);
         self.ordered = None;
-    }
-
-    /// Encodes every message whose push has returned.
-    pub(super) fn catch_up(&mut self) {
-        let Some(mut reached) = self.pump() else { return };
-        let goal = self.reader.engine().latest();
-        let mut checked = self.encoded;
-        while reached <= goal {
-            // Nothing is written meanwhile, so even a socket with room can fall too far behind.
-            if self.encoded - checked > self.max_lag as u64 {
-                checked = self.encoded;
-                self.check_lags(self.queue.clone());
-            }
-            let Some(further) = self.pump() else { return };
-            reached = further;
-        }
-    }
-
-    /// Encodes one batch. Returns the time of its last event, or `None` if there was nothing.
-    pub(super) fn pump(&mut self) -> Option<u64> {
-        let mut reached = None;
-        let mut gaps = HashSet::default();
-        for (origin, run) in self.reader.try_recv(BATCH).runs() {
-            if self.ordered.replace(origin.token) != Some(origin.token) {
-                self.order += 1;
-            }
-            let has_lost = run.is_err() || (!gaps.is_empty() && gaps.contains(&origin.token));
-            let overhead = origin.channel.len() + origin.pattern.map_or(0, <[u8]>::len) + FRAME_BYTES;
-            let mut encode = |event: Event<'_>, size: usize| {
-                self.encoded += size as u64;
-                for Audience { encoding, feed, caught_up, members } in &mut self.topics[origin.token.0] {
-                    if has_lost && !encoding.can_say_gap() {
-                        continue;
-                    }
-                    self.deliveries += *members;
-                    let encode = |bytes: &mut Vec<u8>| encoding.encode(event, bytes);
-                    let Some(cursor) = feed.append(self.order, size, !caught_up.is_empty(), encode) else { continue };
-                    for key in caught_up.drain(..) {
-                        let subscription = &mut self.subscriptions[key];
-                        let client = &mut self.clients[subscription.client];
-                        subscription.place = Place::Behind(client.outbox.pending.len());
-                        let reason = Reason::Subscription(key);
-                        client.outbox.pending.push(Pending { cursor: cursor.clone(), reason });
-                        client.enqueue(subscription.client, &mut self.queue);
-                    }
-                }
-            };
-            match run {
-                Ok(messages) => messages.for_each(|message| {
-                    reached = Some(message.timestamp);
-                    encode(Event::Message(origin, message), overhead + message.data.len());
-                }),
-                Err(gap) => {
-                    reached = reached.or(Some(0));
-                    gaps.insert(origin.token);
-                    encode(Event::Gap(origin, gap), overhead);
-                }
-            }
-        }
-        if !gaps.is_empty() {
-            let lost_before = self.reader.engine().lost_before();
-            let is_new = std::mem::replace(&mut self.lost_before, lost_before) < lost_before;
-            let loss = if is_new { Loss::ByTheBackplane } else { Loss::Evicted };
-            let is_cut = |own: &&Subscription| !own.encoding.can_say_gap() && gaps.contains(&own.token);
-            let affected = self.subscriptions.iter().map(|(_, subscription)| subscription).filter(is_cut);
-            for client in affected.map(|subscription| subscription.client).collect::<HashSet<_>>() {
-                self.cut_short(client, loss);
-            }
-        }
-        if self.encoded - self.lags_checked > self.max_lag as u64 / 16 {
-            self.lags_checked = self.encoded;
-            self.check_lags(self.blocked.iter().copied().collect());
-        }
-        reached
-    }
-
-    fn check_lags(&mut self, clients: VecDeque<usize>) {
-        for client in clients {
-            if !self.clients[client].subscriptions.is_empty() && self.lag(client) > self.max_lag {
-                self.cut_short(client, Loss::TooFarBehind);
-            }
-        }
     }
 
     /// A place after everything that has been encoded so far, and before everything else.

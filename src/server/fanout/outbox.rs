@@ -54,10 +54,10 @@ impl Outbox {
     pub(super) fn add_reply(&mut self, order: Order, reply: &mut Vec<u8>) {
         let (first, len) = (self.replies.is_none(), reply.len());
         // A large reply has a block to itself, and is moved there.
-        let take = |bytes: &mut Vec<u8>| {
+        let take = |_: &usize, bytes: &mut Vec<u8>| {
             if len > BLOCK_BYTES && bytes.is_empty() { std::mem::swap(bytes, reply) } else { bytes.append(reply) }
         };
-        let cursor = self.replies.get_or_insert_default().append(order, len, first, take);
+        let cursor = self.replies.get_or_insert_default().append(order, &[len], |&len| len, first, take);
         self.pending.extend(cursor.map(|cursor| Pending { cursor, reason: Reason::Replies }));
     }
 
@@ -166,9 +166,13 @@ mod tests {
                 let behind = outbox.pending.iter().position(|pending| pending.reason == reason);
                 if feed == feeds.len() {
                     outbox.add_reply(order, &mut frame.clone());
-                } else if let Some(cursor) =
-                    feeds[feed].append(order, len, behind.is_none(), |bytes| bytes.extend(&frame))
-                {
+                } else if let Some(cursor) = feeds[feed].append(
+                    order,
+                    &Vec::from_iter(frame.chunks(20_000)),
+                    |it| it.len(),
+                    behind.is_none(),
+                    |it, to| to.extend(*it),
+                ) {
                     stalled.extend(random.bool().then(|| cursor.clone()));
                     outbox.pending.push(Pending { cursor, reason });
                 } else if let Some(Pending { cursor, reason }) =
