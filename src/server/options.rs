@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, env = "TMQ_HTTP", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
     pub http: Vec<SocketAddr>,
 
-    /// Let the pages of this origin, such as https://example.com, use the server; may be repeated, or be *
+    /// Let the pages of this origin, such as `https://example.com`, use the server; may be repeated, or be *
     #[arg(long, env = "TMQ_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = parse_origin)]
     pub allow_origin: Vec<String>,
 

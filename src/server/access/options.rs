@@ -29,7 +29,7 @@ impl Secret {
             (None, Some(file)) => read(file, &format!("{flag}-file"))?,
             (None, None) => return Ok(None),
         };
-        match text.trim_start_matches('\u{feff}').trim() {
+        match text.trim() {
             // Most likely a variable that was not set, which must not leave the server open.
             "" => Err(io::Error::other(format!("{flag} is empty"))),
             text => Ok(Some(text.into())),
@@ -40,7 +40,7 @@ impl Secret {
 pub(in crate::server) fn read(file: &Path, flag: &str) -> io::Result<String> {
     let explain =
         |error: io::Error| io::Error::new(error.kind(), format!("cannot read {flag} {}: {error}", file.display()));
-    std::fs::read_to_string(file).map_err(explain)
+    std::fs::read_to_string(file).map(|text| text.trim_start_matches('\u{feff}').into()).map_err(explain)
 }
 
 /// Who may do what.

@@ -16,7 +16,7 @@ const SENTINEL_PATIENCE: Duration = Duration::from_millis(300);
 #[command(next_help_heading = "Many servers")]
 #[non_exhaustive]
 pub struct BackplaneOptions {
-    /// Share channels and cursors with other servers through this Redis or Valkey: redis[s]://[USER:PASSWORD@]HOST[:PORT]
+    /// Share channels and cursors with other servers through this Redis or Valkey: `redis[s]://[USER:PASSWORD@]HOST[:PORT]`
     #[arg(long = "backplane", env = "TMQ_BACKPLANE", value_name = "URL", hide_env_values = true)]
     pub url: Option<Secret>,
 
