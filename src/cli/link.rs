@@ -13,7 +13,7 @@ pub(crate) struct Address {
     #[arg(long, short, env = "TMQ_SERVER", value_name = "ADDR", default_value = "127.0.0.1:6379")]
     server: String,
     /// The server's password, or a token
-    #[arg(long, env = "TMQ_PASSWORD", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(long, env = "TMQ_PASSWORD", hide_env_values = true)]
     password: Option<Secret>,
     /// A file with that
     #[arg(long, env = "TMQ_PASSWORD_FILE", value_name = "PATH")]
@@ -41,20 +41,27 @@ impl Address {
 
     fn open(&self) -> io::Result<Halves> {
         let text = self.server.trim();
-        let url = text.split_once("://").filter(|(scheme, _)| matches!(*scheme, "redis" | "rediss"));
-        let (scheme, text) = url.map_or(("", text), |(scheme, rest)| (scheme, rest.split('/').next().unwrap_or(rest)));
+        let (scheme, rest) = text.split_once("://").unwrap_or(("", text));
+        let (scheme, authority) = (scheme.to_ascii_lowercase(), rest.split('/').next().unwrap_or(rest));
+        let has_port = authority.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        let text = &match &*scheme {
+            "" | "redis" | "rediss" if has_port => authority.to_owned(),
+            "redis" | "rediss" => format!("{authority}:6379"),
+            "" | "unix" => rest.to_owned(),
+            _ => return Err(io::Error::new(REFUSED, "the address must be redis://, rediss:// or unix://")),
+        };
         let socket = Self::socket(text)?;
         if scheme != "rediss" {
             return Ok((Box::new(socket.try_clone()?), Box::new(socket)));
         }
-        let (reader, writer) = crate::tls::connect(socket, text.rsplit_once(':').map_or(text, |(host, _)| host))?;
+        let (reader, writer) = crate::tls::connect(socket, text.rsplit_once(':').map_or(&**text, |(host, _)| host))?;
         Ok((Box::new(reader), Box::new(writer)))
     }
 
     fn socket(text: &str) -> io::Result<Socket> {
         if text.contains('/') || std::fs::metadata(text).is_ok_and(|file| file.file_type().is_socket()) {
             let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-            return socket.connect(&SockAddr::unix(text.trim_start_matches("unix://"))?).map(|()| socket);
+            return socket.connect(&SockAddr::unix(text)?).map(|()| socket);
         }
         let address = tmq::server::parse_address(text).map_err(io::Error::other)?;
         let (socket, patience) =

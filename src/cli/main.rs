@@ -7,7 +7,7 @@ mod subscribe;
 mod tls;
 mod token;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -37,7 +37,8 @@ fn complain(text: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let matches = Command::command().mut_subcommands(tmq::server::ignore_empty_lists).get_matches();
+    let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Token(arguments) => token::run(arguments),
         Command::Pub(arguments) => publish::run(arguments),

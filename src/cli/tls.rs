@@ -21,13 +21,18 @@ pub(crate) struct Writer(Socket, State);
 /// Trusts the system's authorities, or those in `SSL_CERT_FILE`.
 pub(crate) fn connect(mut socket: Socket, host: &str) -> io::Result<(Reader, Writer)> {
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    if roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs).0 == 0 {
+        return Err(io::Error::other("there is no authority to trust: SSL_CERT_FILE must name a PEM file with one"));
+    }
     let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
     let config = builder.with_root_certificates(roots).with_no_client_auth();
     let name = host.trim_matches(['[', ']']).to_owned().try_into().map_err(io::Error::other)?;
     let mut connection = ClientConnection::new(config.into(), name).map_err(io::Error::other)?;
-    connection.complete_io(&mut socket)?;
+    connection.complete_io(&mut socket).map_err(|error| match error.to_string().contains("CaUsedAsEndEntity") {
+        true => io::Error::other("the server's certificate is an authority's; make it with basicConstraints=CA:FALSE"),
+        false => error,
+    })?;
     let state = State(Arc::new(connection.into()));
     Ok((Reader(BufReader::with_capacity(1 << 16, socket.try_clone()?), state.clone()), Writer(socket, state)))
 }

@@ -14,7 +14,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
     expires: Duration,
     /// The secret that the server has
-    #[arg(long, env = "TMQ_JWT_SECRET", value_name = "SECRET", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(long, env = "TMQ_JWT_SECRET", value_name = "SECRET", hide_env_values = true)]
     jwt_secret: Option<Secret>,
     /// A file with that secret
     #[arg(long, env = "TMQ_JWT_SECRET_FILE", value_name = "PATH")]

@@ -13,6 +13,7 @@ const TABLES: usize = if MODEL_CHECKING { 1 } else { 64 };
 const BUCKETS: usize = if MODEL_CHECKING { 1 } else { 1 << 14 };
 
 pub(crate) struct Directory {
+    /// They share one collector, which dropping any of them empties. So they must only ever go together.
     tables: [Table; TABLES],
     opaque: Opaque,
     /// Closed, and still in `tables`. Removing one can wait for the table to grow, which a

@@ -73,7 +73,7 @@ impl Shared {
                 (Ok((appended, unfinished)), _) => {
                     payloads = &payloads[appended.appended()..];
                     pusher.count(appended.appended() as u64);
-                    // Only now, because no guard is held across user code or eviction.
+                    // Only now, because no guard is held across callbacks or eviction. Wakers do run under one.
                     if let Some(channel) = unfinished {
                         let began_segment = appended.began_segment();
                         self.finish(&channel, appended);

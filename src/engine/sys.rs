@@ -6,22 +6,23 @@ use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 use std::{io, mem::MaybeUninit, ptr, thread};
 
-/// This one goes on while the machine is suspended, so that age is real time.
-const MONOTONIC: libc::clockid_t = libc::CLOCK_BOOTTIME;
-
+/// This clock goes on while the machine is suspended, so that age is real time.
 #[inline]
 pub(crate) fn monotonic_nanos() -> u64 {
     let mut time = MaybeUninit::<libc::timespec>::zeroed();
     // SAFETY: the pointer is valid for a write, and zeroes are a valid `timespec`.
     let time = unsafe {
-        libc::clock_gettime(MONOTONIC, time.as_mut_ptr());
+        libc::clock_gettime(libc::CLOCK_BOOTTIME, time.as_mut_ptr());
         time.assume_init()
     };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 /// Starts a thread that the host's signals are never delivered to.
-pub(crate) fn spawn_deaf(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<thread::JoinHandle<()>> {
+pub(crate) fn spawn_without_signals(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
     let mut blocked = MaybeUninit::<libc::sigset_t>::uninit();
     let mut before = MaybeUninit::<libc::sigset_t>::uninit();
     // SAFETY: `sigfillset` initialises `blocked`, and `pthread_sigmask` initialises `before`.

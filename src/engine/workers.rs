@@ -63,7 +63,7 @@ impl Workers {
                 turn();
             }
         };
-        sys::spawn_deaf(name, work).map_err(|error| Error::Thread(error.kind()))
+        sys::spawn_without_signals(name, work).map_err(|error| Error::Thread(error.kind()))
     }
 }
 

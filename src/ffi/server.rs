@@ -20,7 +20,7 @@ fn start(engine: &Engine, flags: &[String]) -> Outcome<(Box<dyn Send>, u16)> {
     use crate::server::{Options, Server};
     let server =
         Server::start(engine, Options::from_flags(flags).map_err(|cause| fail(tmq_status::TMQ_ERR_INVALID, cause))?)?;
-    let port = server.addresses().first().map_or(0, |address| address.port());
+    let port = server.port();
     Ok((Box::new(server), port))
 }
 

@@ -32,7 +32,7 @@ mod wire;
 
 pub use access::{AccessOptions, Grant, Secret};
 pub use backplane::BackplaneOptions;
-pub use options::{EngineOptions, Options, parse_address, parse_duration};
+pub use options::{EngineOptions, Options, ignore_empty_lists, parse_address, parse_duration};
 
 use crate::engine::replica::Replica;
 use crate::engine::sys;
@@ -90,7 +90,7 @@ impl Server {
         }
         for (index, (poll, duty)) in polls.into_iter().zip(duties).enumerate() {
             let listeners = std::mem::take(&mut listeners);
-            server.threads.push(sys::spawn_deaf(&format!("tmq-loop-{index}"), move || {
+            server.threads.push(sys::spawn_without_signals(&format!("tmq-loop-{index}"), move || {
                 if let Err(error) = EventLoop::new(index, Arc::clone(duty.server()), poll, listeners).run() {
                     log::error!("the server is stopping, because an event loop failed: {error}");
                 }
@@ -114,9 +114,9 @@ impl Server {
         self.shared.doors.len()
     }
 
-    /// Subscribers that were closed for being too far behind.
-    pub fn slow_subscribers(&self) -> u64 {
-        self.shared.total(|counters| &counters.slow_subscribers)
+    /// The port of its first TCP listener, or 0.
+    pub fn port(&self) -> u16 {
+        self.addresses.first().map_or(0, SocketAddr::port)
     }
 
     /// Its limits, in words.
@@ -188,6 +188,9 @@ fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener>
         }
     }
     listeners.extend(unix.as_ref().map(|path| Listener::unix(path, "--unix")).transpose()?);
+    if options.tls_cert.is_some() && !listeners.iter().any(|listener| listener.has_tls) {
+        return Err(io::Error::other("--tls-cert needs --listen or --http; the Unix socket and Janus have no TLS"));
+    }
     Ok(listeners)
 }
 

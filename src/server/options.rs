@@ -4,9 +4,10 @@ use super::http::{parse_host, parse_origin};
 use super::{AccessOptions, BackplaneOptions};
 use crate::Config;
 use clap::{Args, Command, FromArgMatches};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// A server's own settings.
@@ -86,12 +87,12 @@ const DEFAULT_BUFFER_SHARE: usize = 256 << 20;
 
 impl Options {
     /// Each loop's part of `max_buffers`. It must hold the largest message on its way in and out.
-    pub(super) fn buffer_share(&self, loops: usize, limits: &Config) -> std::io::Result<usize> {
+    pub(super) fn buffer_share(&self, loops: usize, limits: &Config) -> io::Result<usize> {
         let least = (4 * limits.max_message.min(limits.max_memory)).max(1 << 20);
         match self.max_buffers.map(|all| all / loops) {
             None => Ok(DEFAULT_BUFFER_SHARE.max(2 * least)),
             Some(share) if share >= least => Ok(share),
-            Some(_) => Err(std::io::Error::other(format!(
+            Some(_) => Err(io::Error::other(format!(
                 "--max-buffers must be at least {}MiB: for each of {loops} threads, four times --max-message and at least 1MiB",
                 (least * loops).div_ceil(1 << 20)
             ))),
@@ -107,7 +108,9 @@ impl Options {
             }
         }
         let command = Self::augment_args(Command::new("tmq serve").no_binary_name(true).disable_help_flag(true));
-        let options = command.try_get_matches_from(flags).and_then(|matches| Self::from_arg_matches(&matches));
+        let options = ignore_empty_lists(command)
+            .try_get_matches_from(flags)
+            .and_then(|matches| Self::from_arg_matches(&matches));
         options.map_err(|error| {
             let text = error.to_string();
             let words: Vec<_> = text.split("\n\n").next().unwrap_or_default().split_whitespace().skip(1).collect();
@@ -146,6 +149,24 @@ impl From<EngineOptions> for Config {
         let EngineOptions { max_age, max_memory, max_message, max_name, max_pattern } = options;
         Self { max_age, max_memory, max_message, max_name, max_pattern, ..Self::default() }
     }
+}
+
+/// A file that `flag` names, without the byte order marks that some editors add.
+pub(super) fn read(file: &Path, flag: &str) -> io::Result<String> {
+    let explain =
+        |error: io::Error| io::Error::new(error.kind(), format!("cannot read {flag} {}: {error}", file.display()));
+    std::fs::read_to_string(file).map(|text| text.replace('\u{feff}', "")).map_err(explain)
+}
+
+/// Takes an empty variable for an empty list. An empty secret is still an error.
+pub fn ignore_empty_lists(command: Command) -> Command {
+    command.mut_args(|flag| {
+        let is_empty = flag
+            .get_env()
+            .and_then(std::env::var_os)
+            .is_some_and(|value| value.as_encoded_bytes().trim_ascii().is_empty());
+        if is_empty && flag.get_value_delimiter().is_some() { flag.env(None) } else { flag }
+    })
 }
 
 /// As in Redis's configuration, `mb` is 1024 × 1024.

@@ -1,6 +1,6 @@
 //! TLS, for the server's end.
 
-use super::access::read;
+use super::options::read;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ServerConfig, ServerConnection};

@@ -246,6 +246,8 @@ fn a_password_comes_from_a_file_as_people_save_it_and_is_never_shown() {
     );
     assert!(!succeed(tmq().args(["serve", "--help"]).env("TMQ_PASSWORD", "sesame")).contains("sesame"));
     assert!(refusal(&["--password", " "]).contains("--password is empty"));
+    assert!(refusal(&["--password", "--public=a"]).contains("value is required"));
+    assert!(refusal(&["--jwt-audience", "a"]).contains("needs --jwt-secret"));
     assert!(refusal(&["--jwt-secret", "short"]).contains("32 bytes"));
 }
 

@@ -42,3 +42,14 @@ fn only_the_named_listeners_open() {
     assert_eq!(log.matches("://127.0.0.1:").count(), 2);
     assert!(!log.contains(":6379 ") && !log.ends_with(":6379"));
 }
+
+#[test]
+fn an_empty_list_is_none_and_an_address_may_be_spelt_in_many_ways() {
+    let server =
+        Server::spawn(tmq().args(["serve", "--listen", "0"]).envs([("TMQ_ALLOW_ORIGIN", ""), ("TMQ_PUBLIC", " ")]));
+    for address in [format!("REDIS://{}/0", server.address), format!("localhost:{}/", server.address.port())] {
+        succeed(tmq().args(["pub", "a", "x", "-s", &address]));
+    }
+    let refused = tmq().args(["pub", "a", "x", "-s", &format!("http://{}", server.address)]).output().unwrap();
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("must be redis://"));
+}

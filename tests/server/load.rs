@@ -136,7 +136,8 @@ fn a_subscriber_that_would_miss_messages_is_disconnected() {
     let flood = move |_: tmq::Event<'_>| (0..10_000).for_each(|n| _ = flooder.push("a", numbered(0, n, 1000)).unwrap());
     let _flood = engine.subscribe("go", tmq::NOW, flood).unwrap();
     assert_eq!(Client::connect(server.addresses()[0]).call(&["PUBLISH", "go", ""]), "1");
-    assert_eq!((subscriber.reply(), server.slow_subscribers()), ("closed".into(), 1));
+    assert_eq!(subscriber.reply(), "closed");
+    assert!(Client::connect(server.addresses()[0]).call(&["INFO"]).contains("limit_disconnections:1"));
 }
 
 #[test]

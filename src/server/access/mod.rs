@@ -3,7 +3,6 @@
 mod options;
 mod token;
 
-pub(super) use options::read;
 pub use options::{AccessOptions, Secret};
 pub use token::Grant;
 

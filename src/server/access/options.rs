@@ -1,5 +1,6 @@
 //! The options that say who may do what.
 
+use crate::server::options::read;
 use clap::Args;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -24,7 +25,11 @@ impl Secret {
     /// The secret that `flag` gave or, failing that, `flag-file`. White space around it is dropped.
     pub fn read(given: Option<&Self>, file: Option<&Path>, flag: &str) -> io::Result<Option<String>> {
         let text = match (given, file) {
-            (Some(_), Some(_)) => return Err(io::Error::other(format!("give either {flag} or {flag}-file"))),
+            (Some(_), Some(_)) => {
+                return Err(io::Error::other(format!(
+                    "give either {flag} or {flag}-file; their TMQ_* variables count too"
+                )));
+            }
             (Some(given), None) => given.0.clone(),
             (None, Some(file)) => read(file, &format!("{flag}-file"))?,
             (None, None) => return Ok(None),
@@ -37,19 +42,13 @@ impl Secret {
     }
 }
 
-pub(in crate::server) fn read(file: &Path, flag: &str) -> io::Result<String> {
-    let explain =
-        |error: io::Error| io::Error::new(error.kind(), format!("cannot read {flag} {}: {error}", file.display()));
-    std::fs::read_to_string(file).map(|text| text.trim_start_matches('\u{feff}').into()).map_err(explain)
-}
-
 /// Who may do what.
 #[derive(Args, Debug, Clone)]
 #[command(next_help_heading = "Access")]
 #[non_exhaustive]
 pub struct AccessOptions {
     /// A password that grants everything
-    #[arg(long, env = "TMQ_PASSWORD", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(long, env = "TMQ_PASSWORD", hide_env_values = true)]
     pub password: Option<Secret>,
 
     /// A file with the password
@@ -57,14 +56,14 @@ pub struct AccessOptions {
     pub password_file: Option<PathBuf>,
 
     /// Accept tokens that are signed with this secret, of at least 32 bytes
-    #[arg(long, env = "TMQ_JWT_SECRET", value_name = "SECRET", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(long, env = "TMQ_JWT_SECRET", value_name = "SECRET", hide_env_values = true)]
     pub jwt_secret: Option<Secret>,
 
     /// A file with that secret
     #[arg(long, env = "TMQ_JWT_SECRET_FILE", value_name = "PATH")]
     pub jwt_secret_file: Option<PathBuf>,
 
-    /// Accept tokens that this public key verifies: RSA, ECDSA or Ed25519, in PEM
+    /// Accept tokens that this public key verifies: RSA, P-256, P-384 or Ed25519, in PEM
     #[arg(long, env = "TMQ_JWT_PUBLIC_KEY", value_name = "PATH")]
     pub jwt_public_key: Option<PathBuf>,
 

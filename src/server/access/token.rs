@@ -1,7 +1,8 @@
 //! JSON Web Tokens: making them, and checking them.
 
-use super::options::{AccessOptions, Secret, parse_glob, read};
+use super::options::{AccessOptions, Secret, parse_glob};
 use crate::server::failure::{Failure, Status};
+use crate::server::options::read;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
@@ -60,7 +61,7 @@ fn read_secret(given: Option<&Secret>, file: Option<&Path>) -> io::Result<Option
 }
 
 fn unusable(flag: &str, file: &Path, half: &str) -> io::Error {
-    io::Error::other(format!("{flag} {} is not a {half} key in PEM, for RSA, ECDSA or Ed25519", file.display()))
+    io::Error::other(format!("{flag} {} is not a {half} key in PEM, for RSA, P-256, P-384 or Ed25519", file.display()))
 }
 
 impl Grant {
@@ -110,6 +111,9 @@ impl Verifier {
             let key =
                 readers.iter().find_map(|read| read(pem.as_bytes()).ok()).filter(|_| !pem.contains("PRIVATE KEY"));
             keys.push(key.ok_or_else(|| unusable("--jwt-public-key", file, "public"))?);
+        }
+        if keys.is_empty() && options.jwt_audience.is_some() {
+            return Err(io::Error::other("--jwt-audience needs --jwt-secret or --jwt-public-key"));
         }
         let with_rules = |key: DecodingKey| {
             let mut rules = Validation::new_for_family(key.family());

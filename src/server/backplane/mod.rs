@@ -107,8 +107,9 @@ impl Backplane {
         threads: &mut Vec<JoinHandle<()>>,
     ) -> io::Result<()> {
         let (for_writer, for_follower) = (super::Duty::helper(server), super::Duty::helper(server));
-        threads.push(sys::spawn_deaf("tmq-writer", move || writer::run(for_writer.server()))?);
-        threads.push(sys::spawn_deaf("tmq-follower", move || follower::run(for_follower.server(), replica))?);
+        threads.push(sys::spawn_without_signals("tmq-writer", move || writer::run(for_writer.server()))?);
+        threads
+            .push(sys::spawn_without_signals("tmq-follower", move || follower::run(for_follower.server(), replica))?);
         while !self.is_warm.load(SeqCst) && !self.state().is_in_trouble && !server.stopping.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -1,4 +1,4 @@
-//! Every way from a connection to a channel. Rights and limits are checked here, for all protocols.
+//! How a connection publishes, subscribes and polls, and the checks of its rights and limits, which every protocol calls.
 
 use super::Client;
 use crate::server::access::Rights;
@@ -110,7 +110,7 @@ impl Client<'_> {
             "max-subscriptions allows"
         };
         let count = self.identity().subscriptions.iter().sum::<u32>() as usize + others;
-        let refusal = if count >= most && self.token(topic).is_none() {
+        let refusal = if count >= most && self.subscription(topic).is_none() {
             format!("too many subscriptions: {limit} {most}")
         } else if self.fanout.pattern_cost + cost > MAX_TOTAL_COST && self.fanout.reader.find(topic).is_none() {
             "too many costly patterns, which have ?, [ or \\ between stars".into()
@@ -222,7 +222,7 @@ impl Client<'_> {
     ) -> Outcome<Vec<Timestamp>> {
         topics.iter().enumerate().try_for_each(|(earlier, &(topic, _))| self.admit(topic, earlier))?;
         self.commit_replies();
-        let new: Vec<_> = topics.iter().filter(|(topic, _)| self.token(*topic).is_none()).collect();
+        let new: Vec<_> = topics.iter().filter(|(topic, _)| self.subscription(*topic).is_none()).collect();
         let starts = self.fanout.subscribe(self.key, topics, encoding)?;
         new.iter().for_each(|(topic, _)| *self.identity().count_of(*topic) += 1);
         Ok(starts)
@@ -236,13 +236,13 @@ impl Client<'_> {
     }
 
     /// Its subscription to `topic`, if it has one.
-    pub(in crate::server) fn token(&self, topic: Topic<'_>) -> Option<Token> {
+    pub(in crate::server) fn subscription(&self, topic: Topic<'_>) -> Option<Token> {
         self.fanout.token(self.key, topic)
     }
 
     /// A fresh cursor for a channel that it subscribes to, after all that comes before the next reply.
     pub(in crate::server) fn cursor(&mut self, channel: &[u8]) -> Option<Timestamp> {
-        let token = self.token(channel.into())?;
+        let token = self.subscription(channel.into())?;
         self.fanout.reader.cursor(token)
     }
 

@@ -201,7 +201,7 @@ impl Stream {
         let encoding = Encoding::Events(self.format);
         let Some(Replay { backlog, patterns, is_resumed }) = self.replay.as_deref_mut() else { return Ok(()) };
         if backlog.advance(client, encoding)? {
-            let tokens = self.channels.iter().filter_map(|channel| client.token(channel.into())).collect();
+            let tokens = self.channels.iter().filter_map(|channel| client.subscription(channel.into())).collect();
             if let Some(stamper) = client.stamper() {
                 stamper.tokens = tokens;
             }

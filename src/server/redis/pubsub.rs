@@ -87,7 +87,7 @@ impl Session {
         let mut new = 0;
         for name in names {
             client.admit(kind.topic(name), new)?;
-            new += usize::from(names.len() > 1 && client.token(kind.topic(name)).is_none());
+            new += usize::from(names.len() > 1 && client.subscription(kind.topic(name)).is_none());
         }
         for name in names {
             let encoding = Encoding::Redis(client.identity().dialect);

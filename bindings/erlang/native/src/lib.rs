@@ -149,7 +149,7 @@ fn listen(flags: Vec<String>) -> NifResult<u16> {
     let (hub, refused) = (Hub::get()?, |cause: String| rustler::Error::Term(Box::new(cause)));
     let server = Server::start(&hub.engine, Options::from_flags(&flags).map_err(refused)?)
         .map_err(|error| refused(error.to_string()))?;
-    let port = server.addresses().first().map_or(0, |address| address.port());
+    let port = server.port();
     hub.servers.lock().push((port, server));
     Ok(port)
 }

@@ -201,7 +201,8 @@ impl Socket {
     /// Returns the cursor that it starts from, for a channel that is new to this connection.
     fn subscribe(&mut self, client: &mut Client<'_>, topic: Topic<'_>, since: Timestamp) -> Outcome<Option<Timestamp>> {
         let Topic::Channel(name) = topic else { return client.subscribe(topic, Encoding::WebSocket).map(|()| None) };
-        if client.token(topic).is_some() || self.backlog.as_ref().is_some_and(|backlog| backlog.has(name.bytes)) {
+        if client.subscription(topic).is_some() || self.backlog.as_ref().is_some_and(|backlog| backlog.has(name.bytes))
+        {
             let refusal = || Status::Invalid.because("it is subscribed already; unsubscribe to start from a cursor");
             (since == NOW).then_some(None).ok_or_else(refusal)
         } else if since == NOW && self.backlog.is_none() {
