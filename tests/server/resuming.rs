@@ -185,3 +185,33 @@ fn a_subscriber_that_began_with_all_that_is_kept_comes_back_with_a_cursor_that_c
     eventually("it has expired", || server.metric("channels") == 0);
     cursors.iter().for_each(|since| assert_eq!(follow(Way::Events, &server, since)(), "gap"));
 }
+
+#[test]
+fn a_message_that_lands_at_any_step_from_replay_to_live_arrives_once() {
+    /// Pushes the next message, now and then, when the event loop looks at the time.
+    struct Meddler(std::sync::Mutex<(Option<tmq::Engine>, fastrand::Rng, std::ops::Range<u32>)>);
+    impl tmq::Clock for Meddler {
+        fn now(&self) -> u64 {
+            if let (Some("tmq-loop-0"), Ok(mut state)) = (std::thread::current().name(), self.0.try_lock())
+                && let (Some(engine), random, numbers) = &mut *state
+                && random.bool()
+            {
+                numbers.next().map(|number| engine.push(["a", "b"][random.usize(..2)], number.to_string()));
+            }
+            SECOND
+        }
+    }
+    let meddler = std::sync::Arc::new(Meddler((None, fastrand::Rng::with_seed(1), 0..0).into()));
+    let engine = tmq::Engine::new(tmq::Config { clock: Some(meddler.clone()), ..Default::default() }).unwrap();
+    let options = tmq::server::Options::from_flags(&["--http=0".into(), "--threads=1".into()]).unwrap();
+    let server = tmq::server::Server::start(&engine, options).unwrap();
+    for first in (0..300).map(|round| round * 100) {
+        let since = engine.now("a").unwrap();
+        *meddler.0.lock().unwrap() = (Some(engine.clone()), fastrand::Rng::with_seed(first.into()), first..first + 99);
+        let mut stream =
+            Client::connect(server.addresses()[0]).events(&format!("channel=a&channel=b&since={since}"), "");
+        let (_, _, rest) = std::mem::take(&mut *meddler.0.lock().unwrap());
+        (rest.start..first + 100).for_each(|number| _ = engine.push("a", number.to_string()));
+        (first..first + 100).for_each(|number| assert_eq!(stream.json("")["data"], number.to_string()));
+    }
+}
