@@ -94,7 +94,7 @@ tools:
 
 test: tools all erlang
 	$(CARGO) test --locked
-	$(MAKE) loom sanitize
+	$(MAKE) -j2 --output-sync loom sanitize
 	tests/install.sh
 	tests/erlang.sh
 
@@ -114,11 +114,11 @@ lint: tools
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src
 
 loom:
-	RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
+	MAKEFLAGS= RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
 
 # RUSTC_BOOTSTRAP lets the stable compiler take the sanitizer flag, so no second toolchain is needed.
 sanitize:
-	RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
+	MAKEFLAGS= RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
 		--target $$(rustc --print host-tuple) --target-dir $(TARGET)/sanitize
 
 FUZZ_SECONDS ?= 300
@@ -129,7 +129,7 @@ fuzz: $(patsubst fuzz/targets/%.rs,fuzz-%,$(wildcard fuzz/targets/*.rs))
 fuzz-%:
 	$(CARGO) fuzz --version || $(CARGO) install --locked cargo-fuzz
 	mkdir -p fuzz/corpus/$*
-	RUSTC_BOOTSTRAP=1 $(CARGO) fuzz run $* fuzz/corpus/$* fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=2048
+	RUSTC_BOOTSTRAP=1 $(CARGO) fuzz run --fuzz-dir fuzz/.crate $* fuzz/corpus/$* fuzz/seeds/$* -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 -max_len=2048
 
 SOAK_SECONDS ?= 60
 SOAK_CHANNELS ?= 1000

@@ -41,8 +41,8 @@ echo "erl -pa"
 erl -noshell -pa "$application/ebin" -eval "$(example erlang | sed '$s/\.$//'), halt()."
 
 snapshot repository
-# Unoptimised, and sharing one build folder: these test the packaging, not the compiler.
-export CARGO_TARGET_DIR=$target/packaging TMQ_PROFILE=dev
+# Unoptimised, and sharing the build folder: these test the packaging, not the compiler.
+export CARGO_TARGET_DIR=$target TMQ_PROFILE=dev
 
 echo "rebar3: a git dependency, in a release"
 mkdir -p with_rebar3/src

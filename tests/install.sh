@@ -69,8 +69,8 @@ is_static ON/price_feed
 make -s -C "$checkout" uninstall PREFIX="$prefix"
 [[ -z $(find "$prefix" ! -type d) ]]
 
-# Unoptimised, and sharing one build folder: these test the packaging, not the compiler.
-export CARGO_TARGET_DIR=$target/packaging
+# Unoptimised, and sharing the build folder: these test the packaging, not the compiler.
+export CARGO_TARGET_DIR=$target
 
 echo "cargo package"
 (cd "$checkout" && cargo package --quiet --locked --allow-dirty --no-verify)
