@@ -108,9 +108,14 @@ impl Contender {
             .args(["-c", cores])
             .arg(program.get_program())
             .args(flags.split_whitespace().map(|word| word.trim_matches('\'')));
-        let process =
-            Process(command.current_dir(&folder).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-        eventually("it listens; run scripts/install-peers", || TcpStream::connect(address).is_ok());
+        let log = folder.path().join("log");
+        command.current_dir(&folder).stdout(Stdio::null()).stderr(std::fs::File::create(&log).unwrap());
+        let mut process = Process(command.spawn().unwrap());
+        eventually("it listens", || {
+            let has_ended = process.0.try_wait().unwrap().is_some();
+            assert!(!has_ended, "{self:?} did not start: {}", std::fs::read_to_string(&log).unwrap());
+            TcpStream::connect(address).is_ok()
+        });
         let grant = ["user.42.*", "chat.*", "room.*"].map(|glob| ["--publish", glob, "--subscribe", glob]).concat();
         let sign = || succeed(tmq().args(["token", "--jwt-secret", SECRET]).args(&grant)).trim().into();
         let (token, http) = ((self == Self::TmqWithTokens).then(sign), if self.is_tmq() { http } else { address });
