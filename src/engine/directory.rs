@@ -79,6 +79,13 @@ impl Equivalent<Key> for Lookup<'_> {
     }
 }
 
+/// A table's number. The last gets twice as many names as the first, or all would grow at the same moment.
+#[inline(always)]
+fn uneven_share(hash: u16) -> usize {
+    let hash = u64::from(hash);
+    (hash * ((4 << 16) - hash) * TABLES as u64 / (3 << 32)) as usize
+}
+
 impl Directory {
     pub(crate) fn new(started: Timestamp) -> Self {
         let collector = Arc::new(seize::Collector::new());
@@ -104,7 +111,7 @@ impl Directory {
         hasher.write(name.bytes);
         let hash = hasher.finish();
         // A table uses the lowest bits and the highest.
-        (&self.tables[(hash >> 40) as usize % TABLES], Lookup(name, hash))
+        (&self.tables[uneven_share((hash >> 40) as u16)], Lookup(name, hash))
     }
 
     /// It serves for every table.

@@ -38,7 +38,7 @@ impl Identity {
 const BYTES_PER_TURN: usize = 1 << 20;
 /// The replies that a client without credentials may leave unread before it must wait.
 pub(super) const STRANGERS_REPLIES: usize = 16 << 10;
-const LONGEST_TURN: Duration = Duration::from_millis(1);
+const LONGEST_TURN: Duration = Duration::from_micros(250);
 
 /// One connection, during its session's turn.
 pub(super) struct Client<'a> {
