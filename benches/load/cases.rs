@@ -54,8 +54,14 @@ const NOBODY: Flow = Flow { subscribers: 0, ..ONE };
 const ROOMS: Flow = Flow { subscribers: 2000, channels: 1000, each: 10, ..ONE };
 const PING: Flow = Flow { window: 1, in_flight: 1, ..ONE };
 const BURST: Flow = Flow { subscribers: 19_000, measured: Duration::from_secs(2), ..PING };
-const GLANCE: Flow =
-    Flow { subscribers: 10_000, window: 1, warm_up: Duration::ZERO, measured: Duration::from_millis(1), ..FAN_100 };
+const GLANCE: Flow = Flow {
+    subscribers: 10_000,
+    window: 1,
+    in_flight: 2,
+    warm_up: Duration::ZERO,
+    measured: Duration::from_millis(1),
+    ..FAN_100
+};
 const EVER_NEW: usize = 999_999_999;
 
 fn case(name: &str, unit: Unit, contenders: &'static [Contender], measure: impl Fn(&Running) -> f64 + 'static) -> Case {
@@ -94,7 +100,9 @@ fn set(mut case: Case, change: impl FnOnce(&mut Setting)) -> Case {
 pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
     let web = |way, subscribers| Flow { way, subscribers, size: 100, ..FAN_100 };
     // Long enough for history to fill, since a virtual machine is slow to give out fresh memory.
-    let filled = |flow| Flow { warm_up: Duration::from_millis(2500), ..flow };
+    let filled = |flow| Flow { warm_up: Duration::from_secs(4), ..flow };
+    // A node and its Redis would not share one core.
+    let unpinned = |name, flow| set(by_the_clock(name, &[TmqOnBackplane, Redis], flow), |it| (it.cores, it.tmq_flags) = ("0,1", "--threads 1"));
     let sized = |size, subscribers| Flow { size, subscribers, window: 4, in_flight: 4, ..FAN_100 };
     let quiet = |name, disturbance| case(name, Unit::Microseconds, RESP, move |it| percentile(&chores::beside(it, disturbance), 99.9));
     let idle = |name, contenders, way| case(name, Unit::Bytes, contenders, move |it| Flow { way, ..GLANCE }.run(it).bytes_per_connection);
@@ -174,9 +182,10 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("2,000 subscribers in 10 of 1,000 rooms", &[TmqWithTokens, Tmq], ROOMS),
         ]),
         ("backplane", vec![
-            by_the_clock("Pipelined publishes, no subscriber", &[TmqOnBackplane, Redis], filled(NOBODY)),
-            by_the_clock("Pipelined publishes, 1 subscriber", &[TmqOnBackplane, Redis], filled(ONE)),
-            by_the_clock("Publishes from 50 clients, no pipeline", &[TmqOnBackplane, Redis], Flow { publishers: 50, window: 1, ..NOBODY }),
+            unpinned("Pipelined publishes from 8 clients", filled(Flow { publishers: 8, ..NOBODY })),
+            unpinned("Pipelined publishes from 8 clients, 1 subscriber", filled(Flow { publishers: 8, ..ONE })),
+            unpinned("Pipelined publishes from 1 client", filled(NOBODY)),
+            unpinned("Publishes from 50 clients, no pipeline", Flow { publishers: 50, window: 1, ..NOBODY }),
             rate("1,000 subscribers", &[TmqOnBackplane, Tmq], FAN_1000),
             latency("One message at a time, p50", &[TmqOnBackplane, Tmq], 50.0, PING),
         ]),

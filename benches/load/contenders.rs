@@ -10,7 +10,7 @@ pub enum Contender {
     Tmq,
     /// It has credentials, and its clients show a token.
     TmqWithTokens,
-    /// Its Redis shares its core.
+    /// Its Redis shares its cores.
     TmqOnBackplane,
     Redis,
     Valkey,
