@@ -21,7 +21,9 @@ struct Soak {
     published: Vec<AtomicU64>,
     is_over: AtomicBool,
     checked: AtomicU64,
+    /// Messages that did not come, with no gap notice and with one.
     lost: AtomicU64,
+    missed: AtomicU64,
     gaps: AtomicU64,
     connections: AtomicU64,
 }
@@ -43,10 +45,11 @@ fn main() {
         is_over: false.into(),
         checked: 0.into(),
         lost: 0.into(),
+        missed: 0.into(),
         gaps: 0.into(),
         connections: 0.into(),
     };
-    println!("| Seconds | Messages checked | Memory |\n|---|---|---|");
+    println!("| Seconds | Messages checked | Lost in silence | Gaps | Evicted | Memory |\n|---|---|---|---|---|---|");
     thread::scope(|scope| {
         (0..publishers::WAYS).for_each(|way| _ = scope.spawn(move || publishers::run(soak, way)));
         (0..10 * subscribers::WAYS).for_each(|index| _ = scope.spawn(move || subscribers::run(soak, index)));
@@ -55,21 +58,23 @@ fn main() {
             stalled.push(soak.server.connect());
             stalled[tenth - 1].call(&["PSUBSCRIBE", "*"]);
             thread::sleep(Duration::from_secs(seconds as u64) / 10);
-            let (checked, memory) = (soak.checked.load(SeqCst), soak.server.megabytes("VmRSS"));
-            println!("| {} | {checked} | {memory:.0} MiB |", seconds * tenth / 10);
+            let [checked, lost, gaps] = [&soak.checked, &soak.lost, &soak.gaps].map(|it| it.load(SeqCst));
+            let (evicted, memory) = (soak.server.metric("messages_evicted_total"), soak.server.megabytes("VmRSS"));
+            println!("| {} | {checked} | {lost} | {gaps} | {evicted} | {memory:.0} MiB |", seconds * tenth / 10);
         }
         soak.is_over.store(true, SeqCst);
     });
     let published: u64 = soak.published.iter().map(|count| count.load(SeqCst)).sum();
-    let [checked, lost, gaps, connections] =
-        [&soak.checked, &soak.lost, &soak.gaps, &soak.connections].map(|it| it.load(SeqCst));
+    let [checked, lost, missed, gaps, connections] =
+        [&soak.checked, &soak.lost, &soak.missed, &soak.gaps, &soak.connections].map(|it| it.load(SeqCst));
     println!(
-        "\n{channels} channels, {published} published, {connections} subscribers' connections, {checked} checked, {lost} lost, {gaps} gaps"
+        "\n{channels} channels, {published} published, {connections} subscribers' connections, {checked} checked, {lost} lost in silence, {missed} missed in {gaps} gaps"
     );
     println!(
         "{} closed for never reading; {:.0} MiB at the peak",
         soak.server.metric("slow_subscribers_total"),
         soak.server.megabytes("VmHWM")
     );
-    assert!(checked > 0 && lost + gaps + soak.server.metric("panics_total") == 0);
+    assert!(checked > 0 && lost + soak.server.metric("panics_total") == 0);
+    assert!(gaps == 0 || soak.server.metric("messages_evicted_total") > 0, "only the memory limit explains a gap");
 }

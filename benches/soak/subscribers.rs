@@ -1,12 +1,12 @@
 //! Subscribers that stall, drop their connections and come back. Those with cursors must get every
-//! message. The others must get every one from the first of each connection on.
+//! message, or a gap in its place. The others must get every one from the first of each connection on.
 
 use crate::server::{Client, Frame, request};
 use crate::support::text;
 use crate::web::string;
 use crate::{Soak, payload};
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::BufRead;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -21,14 +21,16 @@ struct Subscriber<'a> {
     last_id: String,
     has_cursors: bool,
     next: HashMap<usize, u64>,
-    finished: usize,
+    /// Channels that have had a gap since their latest message.
+    warned: HashSet<usize>,
+    finished: HashSet<usize>,
     /// Messages until it drops this connection.
     stamina: usize,
 }
 
 impl Subscriber<'_> {
     fn goes_on(&self) -> bool {
-        self.stamina > 0 && self.finished < self.cursors.len()
+        self.stamina > 0 && self.finished.len() < self.cursors.len()
     }
 
     fn check(&mut self, data: &str) {
@@ -38,17 +40,22 @@ impl Subscriber<'_> {
         let (channel, number, is_last) = (channel.parse().unwrap(), number.parse().unwrap(), is_last == "true");
         assert!(data == payload(channel, number, is_last), "corrupt");
         let expected = self.next.insert(channel, number + 1).unwrap_or(if self.has_cursors { 0 } else { number });
-        self.soak.lost.fetch_add(number.checked_sub(expected).expect("repeated"), SeqCst);
+        let missing = if self.warned.remove(&channel) { &self.soak.missed } else { &self.soak.lost };
+        missing.fetch_add(number.checked_sub(expected).expect("repeated"), SeqCst);
         self.soak.checked.fetch_add(1, SeqCst);
-        (self.finished, self.stamina) = (self.finished + usize::from(is_last), self.stamina.saturating_sub(1));
+        self.finished.extend(is_last.then_some(channel));
+        self.stamina = self.stamina.saturating_sub(1);
         if self.random.usize(..50 * self.cursors.len()) == 0 {
             std::thread::sleep(Duration::from_millis(self.random.u64(..3000)));
         }
     }
 
-    fn note_gap(&self, is_gap: bool) -> bool {
-        self.soak.gaps.fetch_add(is_gap.into(), SeqCst);
-        is_gap
+    fn note_gap(&mut self, channel: &str) {
+        let channel = channel.parse().unwrap();
+        self.soak.gaps.fetch_add(1, SeqCst);
+        self.warned.insert(channel);
+        // It may stand for the last message.
+        self.finished.extend(self.soak.is_over.load(SeqCst).then_some(channel));
     }
 
     /// For those without cursors, which cannot know whether they came in time for the last messages.
@@ -92,8 +99,10 @@ impl Subscriber<'_> {
         let mut stream = self.soak.server.web().events(&format!("{query}since=0"), &self.last_id);
         while self.goes_on() {
             let event = stream.event();
-            if !self.note_gap(event.name == "gap") {
-                self.check(&string(&serde_json::from_str::<Value>(&event.data).unwrap()["data"]));
+            let object: Value = serde_json::from_str(&event.data).unwrap();
+            match event.name == "gap" {
+                true => self.note_gap(&string(&object["channel"])),
+                false => self.check(&string(&object["data"])),
             }
         }
         self.last_id = stream.last_id;
@@ -111,9 +120,12 @@ impl Subscriber<'_> {
             let event: Value = serde_json::from_str(socket.0.read().unwrap().to_text().unwrap()).unwrap();
             let fresh = event["cursors"].as_object().into_iter().flatten();
             self.cursors.extend(fresh.map(|(channel, cursor)| (channel.clone(), string(cursor))));
-            if self.note_gap(event["type"] == "gap") || event["type"] == "message" {
+            if event["type"] == "gap" || event["type"] == "message" {
                 self.cursors.insert(string(&event["channel"]), string(&event["cursor"]));
-                event.get("data").into_iter().for_each(|data| self.check(&string(data)));
+                match event.get("data") {
+                    Some(data) => self.check(&string(data)),
+                    None => self.note_gap(&string(&event["channel"])),
+                }
             }
         }
     }
@@ -139,8 +151,8 @@ impl Subscriber<'_> {
                     messages.items().iter().map(|it| it.items()[1].to_string()).collect(),
                 )
             };
+            is_gap.then(|| self.note_gap(&channel));
             self.cursors.insert(channel, cursor);
-            self.note_gap(is_gap);
             messages.iter().for_each(|data| self.check(data));
         }
     }
@@ -161,10 +173,11 @@ pub fn run(soak: &Soak, index: usize) {
         last_id: String::new(),
         has_cursors: way > 2,
         next: HashMap::new(),
-        finished: 0,
+        warned: HashSet::new(),
+        finished: HashSet::new(),
         stamina: 1,
     };
-    while if it.has_cursors { it.finished < it.cursors.len() } else { !soak.is_over.load(SeqCst) } {
+    while if it.has_cursors { it.finished.len() < it.cursors.len() } else { !soak.is_over.load(SeqCst) } {
         it.stamina = it.random.usize(1..=30 * it.cursors.len());
         soak.connections.fetch_add(1, SeqCst);
         match way {
