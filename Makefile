@@ -114,11 +114,11 @@ lint: tools
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src
 
 loom:
-	MAKEFLAGS= RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
+	unset MAKEFLAGS MFLAGS; RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
 
 # RUSTC_BOOTSTRAP lets the stable compiler take the sanitizer flag, so no second toolchain is needed.
 sanitize:
-	MAKEFLAGS= RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
+	unset MAKEFLAGS MFLAGS; RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address --cfg tmq_sanitize" $(CARGO) test --locked --no-default-features --test engine \
 		--target $$(rustc --print host-tuple) --target-dir $(TARGET)/sanitize
 
 FUZZ_SECONDS ?= 300
