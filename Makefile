@@ -113,6 +113,7 @@ lint: tools
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src
 
+# `make test` runs these two side by side, and cargo and rustc warn of a job server that they cannot reach.
 loom:
 	unset MAKEFLAGS MFLAGS; RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
 
