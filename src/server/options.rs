@@ -42,6 +42,10 @@ pub struct Options {
     #[arg(long, env = "TMQ_REQUEST_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_interval)]
     pub request_timeout: Duration,
 
+    /// How long an HTTP connection may be idle between requests; keep it above your proxy's
+    #[arg(long, env = "TMQ_IDLE_TIMEOUT", value_name = "TIME", default_value = "75s", value_parser = parse_interval)]
+    pub idle_timeout: Duration,
+
     /// Where to speak the Janus protocol, usually port 8081; may be repeated
     #[arg(long, env = "TMQ_JANUS", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
     pub janus: Vec<SocketAddr>,

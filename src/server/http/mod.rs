@@ -20,11 +20,6 @@ use super::failure::{Failure, Outcome, Status};
 use super::protocol::Cue;
 use channels::{LongPoll, Upload};
 use request::{Framing, Head};
-use std::time::Duration;
-
-/// How long a connection may be idle between requests. Proxies usually give up after 60 seconds,
-/// and should be the first to.
-const KEEP_ALIVE: Duration = Duration::from_secs(75);
 
 pub(super) enum Session {
     /// Between requests, with so many bytes of the next one's head.
@@ -46,7 +41,7 @@ impl Default for Session {
 /// Ends an exchange whose response has been written.
 fn answered(client: &mut Client<'_>, responder: &Responder) -> Session {
     client.closing |= !responder.keep_alive;
-    client.set_alarm(Some(KEEP_ALIVE));
+    client.set_alarm(Some(client.server.options.idle_timeout));
     Session::default()
 }
 
@@ -80,7 +75,7 @@ impl Session {
             (Self::LongPoll(poll), Cue::News(news)) => *self = poll.end(client, Some(news)),
             (Self::LongPoll(poll), Cue::Alarm) => *self = poll.end(client, None),
             (Self::Ready(_) | Self::Postponed, Cue::Alarm | Cue::Ending(_)) if client.is_owed_a_reply() => {
-                client.set_alarm(Some(KEEP_ALIVE))
+                client.set_alarm(Some(client.server.options.idle_timeout))
             }
             (Self::LongPoll(poll), Cue::Ending(reason)) => poll.abort(client, reason),
             (Self::Upload(_) | Self::Ready(_), Cue::Alarm) if client.is_held_up() => {
