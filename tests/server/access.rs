@@ -5,6 +5,7 @@ use crate::support::*;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
 use serde_json::{Value, json};
 use std::io::{BufRead, Write};
+use std::path::Path;
 use std::process::Command;
 
 const SECRET: &str = "0123456789abcdef0123456789abcdef";
@@ -174,26 +175,139 @@ fn a_connection_ends_when_its_token_does() {
 }
 
 #[test]
-fn only_tokens_that_are_ours_and_in_force_are_taken() {
-    let (server, never) = (guarded(""), 99_999_999_999u64);
-    let status = |token: String| server.get(&format!("/channels/a?token={token}"));
-    assert_eq!(
-        status(foreign_token("HS256", SECRET, json!({ "exp": never as f64 + 0.5, "subscribe": ["a"], "sub": "x" })))
-            .status,
-        200
-    );
-    for (algorithm, secret, claims, cause) in [
-        ("HS256", "another", json!({ "exp": never, "subscribe": ["a"] }), "wrong"),
-        ("none", SECRET, json!({ "exp": never, "subscribe": ["a"] }), "wrong"),
-        ("RS256", SECRET, json!({ "exp": never, "subscribe": ["a"] }), "wrong"),
-        ("HS256", SECRET, json!({ "subscribe": ["a"] }), "exp"),
-        ("HS256", SECRET, json!({ "exp": never, "subscribe": "a" }), "lists"),
-        ("HS256", SECRET, json!({ "exp": 1, "subscribe": ["a"] }), "expired"),
-        ("HS256", SECRET, json!({ "exp": never, "nbf": never, "subscribe": ["a"] }), "yet"),
-        ("HS256", SECRET, json!({ "exp": never, "aud": "other", "subscribe": ["a"] }), "audience"),
+fn a_subscriber_renews_its_token_in_either_protocol_version() {
+    let (server, fresh, other) = (guarded(""), token("--subscribe a"), token("--subscribe b"));
+    let brief = token("--subscribe a --expires 3s");
+    let [mut lapsed, mut renewed @ ..] = ["2", "2", "3"].map(|version| {
+        let mut client = logged_in(&server, &brief);
+        client.call(&["HELLO", version]);
+        assert_eq!(client.call(&["SUBSCRIBE", "a"]), "[subscribe a 1]");
+        client
+    });
+    renewed.iter_mut().for_each(|client| assert_eq!(client.call(&["AUTH", &fresh]), "OK"));
+    assert!(lapsed.call(&["AUTH", &other]).starts_with("-NOPERM") && lapsed.is_closed());
+    assert_eq!(logged_in(&server, "sesame").call(&["PUBLISH", "a", "x"]), "2");
+    renewed.iter_mut().for_each(|client| assert_eq!(client.payload(), b"x"));
+}
+
+/// Claims that allow subscribing to `a`, with `changes` made to them.
+fn claims_with(changes: Value) -> Value {
+    let mut claims = json!({ "exp": 99_999_999_999.5, "subscribe": ["a"] });
+    claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    claims
+}
+
+#[test]
+fn a_claim_that_is_null_or_empty_is_absent() {
+    let server = guarded("");
+    for changes in [
+        json!({ "publish": null, "admin": null, "aud": null, "nbf": null, "iat": null, "sub": null, "iss": null }),
+        json!({ "publish": [], "aud": [], "nbf": 0, "sub": 42, "roles": { "any": [1] } }),
+        json!({ "aud": "", "sub": "x" }),
     ] {
-        status(foreign_token(algorithm, secret, claims)).is_error(401, cause);
+        let (publishes, reads) = attempts(&server, &foreign_token("HS256", SECRET, claims_with(changes.clone())), "a");
+        assert!(!publishes.contains(&true) && reads[0] && reads[6], "{changes}");
     }
+    let token = foreign_token("HS256", SECRET, claims_with(json!({ "subscribe": null, "publish": ["a"] })));
+    let (publishes, reads) = attempts(&server, &token, "a");
+    assert!(!publishes.contains(&false) && !reads.contains(&true));
+}
+
+#[test]
+fn a_refused_token_is_told_why() {
+    let (plain, with_audience) = (guarded(""), guarded("--jwt-audience tmq"));
+    let signed = |changes| foreign_token("HS256", SECRET, claims_with(changes));
+    let forged = foreign_token("HS256", "another", claims_with(json!({ "exp": 1 })));
+    for (server, token, cause) in [
+        (&plain, forged.clone(), "signature matches no key"),
+        (&plain, foreign_token("none", SECRET, claims_with(json!({}))), "algorithm is not supported"),
+        (&plain, foreign_token("RS256", SECRET, claims_with(json!({}))), "no key for a signature of kind RS256"),
+        (&plain, foreign_token("HS256", SECRET, json!([])), "malformed"),
+        (&plain, signed(json!({ "exp": null })), "no claim exp"),
+        (&plain, signed(json!({ "exp": "soon" })), "claim exp must be a number"),
+        (&plain, signed(json!({ "exp": 1 })), "expired"),
+        (&plain, signed(json!({ "nbf": 99_999_999_999u64 })), "not valid yet"),
+        (&plain, signed(json!({ "nbf": "now" })), "claim nbf must be a number"),
+        (&plain, signed(json!({ "subscribe": "a" })), "claim subscribe must be a list"),
+        (&plain, signed(json!({ "publish": [1] })), "claim publish must be a list"),
+        (&plain, signed(json!({ "admin": "yes" })), "claim admin must be true or false"),
+        (&plain, signed(json!({ "aud": 1 })), "claim aud must be"),
+        (&plain, signed(json!({ "aud": "tmq" })), "server has no --jwt-audience"),
+        (&with_audience, signed(json!({ "aud": null })), "no claim aud"),
+        (&with_audience, signed(json!({ "aud": ["other"] })), "another audience"),
+    ] {
+        server.get(&format!("/channels/a?token={token}")).is_error(401, cause);
+        let reply = server.connect().call(&["AUTH", &token]);
+        assert!(reply.starts_with('-') && reply.contains(cause), "{reply}");
+    }
+    logged_in(&with_audience, &signed(json!({ "aud": ["other", "tmq"] })));
+    let mut guesser = plain.connect();
+    (0..10).for_each(|_| assert!(guesser.call(&["AUTH", &forged]).starts_with("-WRONGPASS")));
+    assert!(guesser.is_closed());
+}
+
+/// Makes a key pair with openssl. Returns the path of the private key, and the public key in PEM.
+fn key_pair(folder: &Path, kind: &str) -> (String, String) {
+    let private = folder.join(fastrand::u64(..).to_string()).display().to_string();
+    succeed(Command::new("openssl").args(["genpkey", "-out", &private, "-algorithm"]).args(kind.split(' ')));
+    let public = succeed(Command::new("openssl").args(["pkey", "-pubout", "-in", &private]));
+    (private, public)
+}
+
+const P256: &str = "EC -pkeyopt ec_paramgen_curve:P-256";
+
+#[test]
+fn every_key_in_a_file_verifies_its_tokens() {
+    let folder = tempfile::tempdir().unwrap();
+    let kinds = [P256, P256, P256, P256, "RSA", "RSA", "EC -pkeyopt ec_paramgen_curve:P-384", "ED25519", "ED25519"];
+    let mut pairs = kinds.map(|kind| key_pair(folder.path(), kind));
+    for (index, words) in [
+        (2, "pkey -pubout -ec_conv_form compressed -in"),
+        (3, "req -x509 -subj /CN=issuer -key"),
+        (5, "rsa -RSAPublicKey_out -in"),
+    ] {
+        pairs[index].1 = succeed(Command::new("openssl").args(words.split(' ')).arg(&pairs[index].0));
+    }
+    let file = folder.path().join("public");
+    let all: String = pairs.iter().map(|(_, public)| format!("# A comment\n{public}\n")).collect();
+    std::fs::write(&file, all.replace('\n', "\r\n")).unwrap();
+    let server = Server::with_http(&format!("--jwt-public-key {}", file.display()));
+    let get = |private: &str| {
+        server.get(&format!("/channels/a?token={}", token(&format!("--subscribe a --jwt-private-key {private}"))))
+    };
+    pairs.iter().for_each(|(private, public)| assert_eq!(get(private).status, 200, "{public}"));
+    get(&key_pair(folder.path(), P256).0).is_error(401, "signature matches no key");
+}
+
+#[test]
+fn a_key_that_could_verify_nothing_stops_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, (private, good)) = (folder.path().join("keys").display().to_string(), key_pair(folder.path(), P256));
+    let refusal_of = |text: String| {
+        std::fs::write(&file, text).unwrap();
+        refusal(&["--listen", "0", "--jwt-public-key", &file])
+    };
+    for (kind, cause) in [
+        ("EC -pkeyopt ec_paramgen_curve:P-521", "unsupported"),
+        ("EC -pkeyopt ec_paramgen_curve:secp256k1", "unsupported"),
+        ("ED448", "unsupported"),
+        ("X25519", "unsupported"),
+        ("RSA -pkeyopt rsa_keygen_bits:1024", "1024 bits"),
+    ] {
+        let bad = key_pair(folder.path(), kind).1;
+        for (text, which) in [(bad.clone(), "key 1 of 1"), (good.clone() + &bad, "key 2 of 2")] {
+            let said = refusal_of(text);
+            assert!(said.contains(which) && said.contains(cause) && said.contains("P-256"), "{kind}: {said}");
+        }
+    }
+    for text in
+        [String::new(), good.clone() + &good[..80], good[..80].to_owned() + &good, good[40..].to_owned() + &good]
+    {
+        assert!(refusal_of(text).contains("cut short"));
+    }
+    std::fs::write(&file, std::fs::read_to_string(private).unwrap().repeat(2)).unwrap();
+    let signed = tmq().args(["token", "--admin", "--jwt-private-key", &file]).output().unwrap();
+    assert!(text(&signed.stderr).contains("several keys"));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Who may do what. `client/channels.rs` asks, for every protocol.
 
+mod claims;
+mod keys;
 mod options;
 mod token;
 
@@ -15,7 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use token::Verifier;
 
-/// All that is said of credentials which are not ours.
+/// How a refusal starts if the credentials are not this server's, and so may be a guess.
 pub(super) const WRONG: &str = "the password or token is wrong";
 
 #[derive(Default)]
@@ -56,7 +58,7 @@ impl Rights {
 pub(super) struct Access {
     /// Digests have one length, so comparing them does not give the password's away.
     password: Option<Digest>,
-    verifier: Option<Verifier>,
+    verifier: Verifier,
     pub(super) anyones: Arc<Rights>,
     all: Arc<Rights>,
 }
@@ -71,13 +73,13 @@ impl Access {
         let verifier = Verifier::new(options)?;
         let (publish, subscribe) = (vec!["*".into()], vec!["*".into()]);
         let all = Arc::new(Rights { publish, subscribe, is_admin: true, is_authenticated: true, ..Rights::default() });
-        let is_open = password.is_none() && verifier.is_none() && options.public.is_empty();
+        let is_open = password.is_none() && !verifier.has_keys() && options.public.is_empty();
         let public = || Arc::new(Rights { subscribe: options.public.clone(), ..Rights::default() });
         Ok(Self { password, verifier, anyones: if is_open { Arc::clone(&all) } else { public() }, all })
     }
 
     pub(super) fn has_credentials(&self) -> bool {
-        self.password.is_some() || self.verifier.is_some()
+        self.password.is_some() || self.verifier.has_keys()
     }
 
     /// What `proof` gives to a connection that has `current`. A server without credentials ignores it.
@@ -90,9 +92,7 @@ impl Access {
         if same(current.proof.as_ref(), &given) && current.expires.is_none_or(|end| Instant::now() < end) {
             return Ok(Arc::clone(current));
         }
-        let wrong = || Status::Unauthenticated.because(WRONG);
-        let (grant, left) =
-            self.verifier.as_ref().ok_or_else(wrong)?.verify(proof).map_err(|cause| cause.unwrap_or_else(wrong))?;
+        let (grant, left) = self.verifier.verify(proof).map_err(|cause| Status::Unauthenticated.because(cause))?;
         Ok(Arc::new(Rights {
             publish: grant.publish,
             subscribe: [grant.subscribe, self.anyones.subscribe.clone()].concat(),

@@ -63,7 +63,7 @@ pub struct AccessOptions {
     #[arg(long, env = "TMQ_JWT_SECRET_FILE", value_name = "PATH")]
     pub jwt_secret_file: Option<PathBuf>,
 
-    /// Accept tokens that this public key verifies: RSA, P-256, P-384 or Ed25519, in PEM
+    /// Accept tokens that any public key in this file verifies: RSA, P-256, P-384 or Ed25519, in PEM
     #[arg(long, env = "TMQ_JWT_PUBLIC_KEY", value_name = "PATH")]
     pub jwt_public_key: Option<PathBuf>,
 

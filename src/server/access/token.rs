@@ -1,10 +1,12 @@
 //! JSON Web Tokens: making them, and checking them.
 
+use super::WRONG;
+use super::claims::Claims;
+use super::keys::{self, SUPPORTED};
 use super::options::{AccessOptions, Secret, parse_glob};
-use crate::server::failure::{Failure, Status};
 use crate::server::options::read;
 use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header, Validation};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::path::Path;
@@ -39,9 +41,9 @@ pub struct Grant {
     pub aud: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Claims {
-    exp: serde_json::Number,
+#[derive(Serialize)]
+struct Payload {
+    exp: u64,
     #[serde(flatten)]
     grant: Grant,
 }
@@ -60,10 +62,6 @@ fn read_secret(given: Option<&Secret>, file: Option<&Path>) -> io::Result<Option
     Ok(secret)
 }
 
-fn unusable(flag: &str, file: &Path, half: &str) -> io::Error {
-    io::Error::other(format!("{flag} {} is not a {half} key in PEM, for RSA, P-256, P-384 or Ed25519", file.display()))
-}
-
 impl Grant {
     /// A token that lasts for `life`, signed with the private key if there is one, or else the secret.
     pub fn sign(
@@ -74,7 +72,7 @@ impl Grant {
         private_key: Option<&Path>,
     ) -> io::Result<String> {
         let exp = since_the_epoch().saturating_add(life).as_secs_f64().ceil() as u64;
-        let claims = Claims { exp: exp.into(), grant: self };
+        let claims = Payload { exp, grant: self };
         let sign = |algorithm, key: EncodingKey| jsonwebtoken::encode(&Header::new(algorithm), &claims, &key);
         let Some(file) = private_key else {
             let secret = read_secret(secret, secret_file)?;
@@ -84,7 +82,12 @@ impl Grant {
                 .and_then(|key| sign(Algorithm::HS256, key))
                 .map_err(io::Error::other);
         };
-        let pem = read(file, "--jwt-private-key")?.into_bytes();
+        let pem = read(file, "--jwt-private-key")?;
+        let unusable = |cause: &str| io::Error::other(format!("--jwt-private-key {} {cause}", file.display()));
+        if pem.matches("PRIVATE KEY-----").count() > 2 {
+            return Err(unusable("has several keys; give only the one to sign with"));
+        }
+        let pem = pem.into_bytes();
         let keys = [
             (Algorithm::RS256, EncodingKey::from_rsa_pem(&pem)),
             (Algorithm::ES256, EncodingKey::from_ec_pem(&pem)),
@@ -92,60 +95,66 @@ impl Grant {
             (Algorithm::EdDSA, EncodingKey::from_ed_pem(&pem)),
         ];
         let token = keys.into_iter().find_map(|(algorithm, key)| sign(algorithm, key.ok()?).ok());
-        token.ok_or_else(|| unusable("--jwt-private-key", file, "private (PKCS #8)"))
+        token.ok_or_else(|| unusable(&format!("is not a private key in PEM (PKCS #8), for {SUPPORTED}")))
     }
 }
 
-/// Each key, with the algorithms that are its own. A token cannot choose another.
-pub(super) struct Verifier(Vec<(DecodingKey, Validation)>);
+pub(super) struct Verifier {
+    keys: Vec<(DecodingKey, Validation)>,
+    audience: Option<String>,
+}
 
 impl Verifier {
-    pub(super) fn new(options: &AccessOptions) -> io::Result<Option<Self>> {
-        let secret = read_secret(options.jwt_secret.as_ref(), options.jwt_secret_file.as_deref())?;
-        let mut keys = Vec::from_iter(
-            secret.map(|secret| DecodingKey::from_secret(secret.as_bytes())).transpose().map_err(io::Error::other)?,
-        );
+    pub(super) fn new(options: &AccessOptions) -> io::Result<Self> {
+        let mut keys = Vec::new();
+        if let Some(secret) = read_secret(options.jwt_secret.as_ref(), options.jwt_secret_file.as_deref())? {
+            let key = DecodingKey::from_secret(secret.as_bytes()).map_err(io::Error::other)?;
+            keys.push((key, AlgorithmFamily::Hmac.algorithms()));
+        }
         if let Some(file) = &options.jwt_public_key {
-            let pem = read(file, "--jwt-public-key")?;
-            let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
-            let key =
-                readers.iter().find_map(|read| read(pem.as_bytes()).ok()).filter(|_| !pem.contains("PRIVATE KEY"));
-            keys.push(key.ok_or_else(|| unusable("--jwt-public-key", file, "public"))?);
+            keys.extend(keys::read_public_keys(file)?);
         }
         if keys.is_empty() && options.jwt_audience.is_some() {
             return Err(io::Error::other("--jwt-audience needs --jwt-secret or --jwt-public-key"));
         }
-        let with_rules = |key: DecodingKey| {
-            let mut rules = Validation::new_for_family(key.family());
-            // The expiry is checked below, to less than a second. The leeway is for `nbf` alone.
-            (rules.validate_exp, rules.validate_nbf) = (false, true);
+        let with_rules = |(key, algorithms): keys::Key| {
+            // The library checks the signature alone. It would refuse null claims, and round the expiry.
+            let mut rules = Validation::default();
+            (rules.algorithms, rules.validate_exp, rules.validate_aud) = (algorithms.into(), false, false);
             rules.required_spec_claims.clear();
-            if let Some(audience) = &options.jwt_audience {
-                rules.set_audience(&[audience.trim()]);
-                rules.set_required_spec_claims(&["aud"]);
-            }
             (key, rules)
         };
-        Ok((!keys.is_empty()).then(|| Self(keys.into_iter().map(with_rules).collect())))
+        let audience = options.jwt_audience.as_ref().map(|name| name.trim().into());
+        Ok(Self { keys: keys.into_iter().map(with_rules).collect(), audience })
     }
 
-    /// What a token allows, and for how long. A failure has a cause only if the token is one of ours.
-    pub(super) fn verify(&self, token: &[u8]) -> Result<(Grant, Duration), Option<Failure>> {
-        let algorithm = jsonwebtoken::decode_header(token).map_err(|_| None)?.alg;
-        let (key, rules) = self.0.iter().find(|(_, rules)| rules.algorithms.contains(&algorithm)).ok_or(None)?;
-        let refusal = |cause: &str| Some(Status::Unauthenticated.because(format_args!("the token {cause}")));
-        let decoded = jsonwebtoken::decode::<Claims>(token, key, rules).map_err(|error| match error.kind() {
-            ErrorKind::ImmatureSignature => refusal("is not valid yet"),
-            ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
-                refusal("is for another audience than --jwt-audience")
+    pub(super) fn has_keys(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    /// What a token allows, and for how long; or why it is refused.
+    pub(super) fn verify(&self, token: &[u8]) -> Result<(Grant, Duration), String> {
+        self.decode(token)?.check(self.audience.as_deref(), since_the_epoch())
+    }
+
+    fn decode(&self, token: &[u8]) -> Result<Claims, String> {
+        let wrong = |cause: &str| format!("{WRONG}: {cause}");
+        let algorithm = match jsonwebtoken::decode_header(token) {
+            Ok(header) => header.alg,
+            // This is `{"` in Base64, so it was meant as a token.
+            Err(_) if token.starts_with(b"eyJ") => {
+                return Err(wrong("the token is malformed, or its signature algorithm is not supported"));
             }
-            ErrorKind::Json(_) => refusal("must have a number exp, and lists of globs as publish and subscribe"),
-            _ => None,
-        })?;
-        let Claims { exp, grant } = decoded.claims;
-        match exp.as_f64().unwrap_or_default() - since_the_epoch().as_secs_f64() {
-            ..=0.0 => Err(refusal("has expired")),
-            left => Ok((grant, Duration::try_from_secs_f64(left).unwrap_or(Duration::MAX))),
+            Err(_) => return Err(WRONG.into()),
+        };
+        let mut cause = format!("the server has no key for a signature of kind {algorithm:?}");
+        for (key, rules) in self.keys.iter().filter(|(_, rules)| rules.algorithms.contains(&algorithm)) {
+            match jsonwebtoken::decode(token, key, rules).map_err(jsonwebtoken::errors::Error::into_kind) {
+                Ok(decoded) => return Ok(decoded.claims),
+                Err(ErrorKind::InvalidSignature) => cause = "the token's signature matches no key of the server".into(),
+                Err(_) => return Err(wrong("the token's header, claims or signature are malformed")),
+            }
         }
+        Err(wrong(&cause))
     }
 }

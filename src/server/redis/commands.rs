@@ -64,6 +64,8 @@ const UNQUEUED: u8 = 2;
 const PUSHES: u8 = 4;
 /// A client with no rights at all may run it.
 const STRANGERS: u8 = 8;
+/// A RESP2 subscriber may run it if the server has credentials, so that it can renew its token.
+const RENEWS: u8 = 16;
 const ANY: usize = usize::MAX;
 
 pub(super) struct Command {
@@ -98,7 +100,7 @@ const COMMANDS: &[Command] = &[
     Command { name: "quit", arity: (0, ANY), flags: SUBSCRIBED | UNQUEUED | STRANGERS, run: |_, c, _| handshake::quit(c) },
     Command { name: "reset", arity: (0, 0), flags: SUBSCRIBED | UNQUEUED | STRANGERS, run: Session::reset },
     Command { name: "hello", arity: (0, ANY), flags: STRANGERS, run: Session::hello },
-    Command { name: "auth", arity: (1, ANY), flags: STRANGERS, run: Session::auth },
+    Command { name: "auth", arity: (1, ANY), flags: STRANGERS | RENEWS, run: Session::auth },
     Command { name: "select", arity: (1, 1), flags: 0, run: |_, c, a| handshake::select(c, a) },
     Command { name: "info", arity: (0, ANY), flags: 0, run: |_, c, a| info::info(c, a) },
     Command { name: "config|get", arity: (1, ANY), flags: 0, run: |_, c, a| info::config_get(c, a) },
@@ -163,7 +165,8 @@ impl Command {
         if self.flags & STRANGERS == 0 {
             client.check_any_right()?;
         }
-        if self.flags & SUBSCRIBED == 0 && is_subscribed(client) && !client.identity().dialect.resp3 {
+        let for_subscribers = if client.server.access.has_credentials() { SUBSCRIBED | RENEWS } else { SUBSCRIBED };
+        if self.flags & for_subscribers == 0 && is_subscribed(client) && !client.identity().dialect.resp3 {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";
             return Err(err(format_args!("Can't execute '{}': only {allowed} are allowed in this context", self.name)));
         }

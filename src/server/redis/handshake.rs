@@ -60,15 +60,15 @@ pub(super) fn set_dialect(client: &mut Client<'_>, dialect: Dialect) {
 impl Session {
     /// As in Redis, a server without credentials lets the default user in with any password.
     fn log_in(&mut self, client: &mut Client<'_>, user: &[u8], password: &[u8]) -> Outcome {
-        match (user == b"default").then(|| client.authenticate(Some(password))) {
-            Some(Ok(())) => Ok(()),
-            Some(Err(failure)) if failure.text != WRONG => Err(failure.into()),
-            _ => {
-                self.failed_logins = self.failed_logins.saturating_add(client.server.access.has_credentials().into());
-                client.closing |= self.failed_logins == MAX_FAILED_LOGINS;
-                Err(Refusal(b"WRONGPASS invalid username-password pair or user is disabled.".into()))
-            }
-        }
+        let cause = match (user == b"default").then(|| client.authenticate(Some(password))) {
+            Some(Ok(())) => return Ok(()),
+            Some(Err(failure)) if !failure.text.starts_with(WRONG) => return Err(failure.into()),
+            Some(Err(failure)) if failure.text != WRONG => failure.text,
+            _ => "invalid username-password pair or user is disabled.".into(),
+        };
+        self.failed_logins = self.failed_logins.saturating_add(client.server.access.has_credentials().into());
+        client.closing |= self.failed_logins == MAX_FAILED_LOGINS;
+        Err(Refusal(format!("WRONGPASS {cause}").into()))
     }
 
     pub(super) fn auth(&mut self, client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
