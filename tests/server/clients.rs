@@ -40,6 +40,18 @@ fn hiredis() {
     run_against_a_server(program, &[]);
 }
 
+/// Every reply but the last must be a success. The last must name `CLUSTER`, or rueidis does not fall back to one server.
+#[test]
+fn the_commands_with_which_rueidis_connects() {
+    let server = Server::start("");
+    let mut client = server.connect();
+    client.send("HELLO 3\r\nCLIENT TRACKING ON OPTIN\r\nCLIENT SETINFO LIB-NAME rueidis\r\nCLUSTER SLOTS\r\n");
+    let [hello, tracking, named, cluster] = [(); 4].map(|()| client.reply());
+    assert!(hello.contains("proto 3") && tracking == "OK" && named == "OK", "{tracking}");
+    assert!(cluster.starts_with("-ERR unknown command 'CLUSTER'"));
+    assert_eq!(client.call(&["CLIENT", "TRACKING", "on", "PREFIX", "a:", "BCAST"]), "OK");
+}
+
 #[test]
 fn redis_benchmark() {
     let server = Server::start("--threads 2");

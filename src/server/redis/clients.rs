@@ -1,6 +1,6 @@
 //! `CLIENT`: naming, listing and closing connections.
 
-use super::commands::{Arguments, Outcome, Refusal, err, quoting, syntax_error};
+use super::commands::{Arguments, Outcome, Refusal, err, integer, quoting, syntax_error};
 use super::{encode, is, parse};
 use crate::server::census::{Description, Purpose};
 use crate::server::client::{Client, Identity};
@@ -44,6 +44,20 @@ pub(super) fn set_info(client: &mut Client<'_>, arguments: Arguments<'_>) -> Out
     let field = field.ok_or_else(|| quoting("Unrecognized option", arguments[0], ""))?;
     client.identity().library[field] = label(arguments[1], &String::from_utf8_lossy(arguments[0]))?;
     encode::ok(client.out)
+}
+
+/// There are no keys, so nothing is ever invalidated. rueidis does not connect unless this succeeds.
+pub(super) fn tracking(client: &mut Client<'_>, arguments: Arguments<'_>) -> Outcome {
+    let mut options = arguments[1..].iter();
+    while let Some(option) = options.next() {
+        match &option.to_ascii_lowercase()[..] {
+            b"bcast" | b"optin" | b"optout" | b"noloop" => {}
+            b"prefix" => _ = options.next().ok_or_else(syntax_error)?,
+            b"redirect" => _ = integer(options.next().ok_or_else(syntax_error)?)?,
+            _ => return Err(syntax_error()),
+        }
+    }
+    if is(arguments[0], "on") || is(arguments[0], "off") { encode::ok(client.out) } else { Err(syntax_error()) }
 }
 
 fn is_subscriber(description: &Description) -> bool {

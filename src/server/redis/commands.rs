@@ -114,6 +114,7 @@ const COMMANDS: &[Command] = &[
     Command { name: "client|getname", arity: (0, 0), flags: 0, run: |_, c, _| clients::get_name(c) },
     Command { name: "client|setinfo", arity: (2, 2), flags: 0, run: |_, c, a| clients::set_info(c, a) },
     Command { name: "client|reply", arity: (1, 1), flags: 0, run: Session::set_replies },
+    Command { name: "client|tracking", arity: (1, ANY), flags: 0, run: |_, c, a| clients::tracking(c, a) },
     Command { name: "client|info", arity: (0, 0), flags: 0, run: |_, c, _| clients::info(c) },
     Command { name: "client|list", arity: (0, ANY), flags: 0, run: |_, c, a| clients::list(c, a) },
     Command { name: "client|kill", arity: (1, ANY), flags: 0, run: |_, c, a| clients::kill(c, a) },
