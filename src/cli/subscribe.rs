@@ -7,9 +7,10 @@ use crate::link::{Address, REFUSED, Replies, Requests};
 use crate::{Outcome, complain};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -85,6 +86,10 @@ fn watch_the_pipe() -> io::Result<()> {
 
 pub(crate) fn run(arguments: Arguments) -> Outcome {
     std::thread::spawn(watch_the_pipe);
+    let looks_like_a_glob = |name: &&OsString| name.as_bytes().iter().any(|byte| b"*?[".contains(byte));
+    if let Some(name) = arguments.channels.iter().find(looks_like_a_glob).filter(|_| !arguments.pattern) {
+        complain(format_args!("{name:?} is taken as the name of one channel; add --pattern to use it as a glob"));
+    }
     let cursors = arguments.channels.iter().map(|name| (name.as_encoded_bytes().into(), None)).collect();
     let output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let (mut subscriber, mut pause) = (Subscriber { arguments, cursors, output, subscribed: false }, None);
@@ -111,6 +116,14 @@ fn number<T: std::str::FromStr>(item: Option<&Vec<u8>>) -> io::Result<T> {
     number.ok_or_else(|| io::Error::new(REFUSED, "the server's reply makes no sense"))
 }
 
+/// The member `key`, or `key_base64` if the bytes are not UTF-8.
+fn json_member(key: &str, bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => format!(r#""{key}":{}"#, serde_json::Value::from(text)),
+        Err(_) => format!(r#""{key}_base64":"{}""#, BASE64_STANDARD.encode(bytes)),
+    }
+}
+
 /// One channel's history, read a page at a time.
 struct Backlog {
     channel: Vec<u8>,
@@ -128,7 +141,7 @@ impl Backlog {
         if let Some(cursor) = self.next.filter(|_| self.page.is_empty()) {
             requests.send(&[b"TMQ.POLL", &self.channel, cursor.to_string().as_bytes()])?;
             let reply = replies.read()?;
-            let channel = String::from_utf8_lossy(&self.channel);
+            let channel = OsStr::from_bytes(&self.channel);
             let gap: i64 = number(reply.get(1))?;
             self.had_gap |= gap != 0;
             match gap {
@@ -231,11 +244,8 @@ impl Subscriber {
             *seen = Some(cursor);
         }
         let written = if self.arguments.json {
-            let (key, data) = str::from_utf8(data)
-                .map_or_else(|_| ("data_base64", BASE64_STANDARD.encode(data)), |text| ("data", text.into()));
-            let (channel, data) =
-                (serde_json::Value::from(String::from_utf8_lossy(channel)), serde_json::Value::from(data));
-            writeln!(self.output, r#"{{"channel":{channel},"cursor":"{cursor}","{key}":{data}}}"#)
+            let (channel, data) = (json_member("channel", channel), json_member("data", data));
+            writeln!(self.output, r#"{{{channel},"cursor":"{cursor}",{data}}}"#)
         } else {
             self.output.write_all(data).and_then(|()| self.output.write_all(b"\n"))
         };

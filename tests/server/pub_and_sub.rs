@@ -128,3 +128,27 @@ fn sub_keeps_a_publishers_order_where_replay_meets_live() {
     assert!(lines(sub.stdout.take().unwrap()).take(6000).eq((0..6000).map(|n| n.to_string())));
     assert!(sub.wait().unwrap().success());
 }
+
+#[test]
+fn sub_hints_at_pattern_for_a_name_like_a_glob_and_still_takes_it_as_a_name() {
+    let server = Server::start("");
+    for name in ["room.*", "room.?", "room.[ab]"] {
+        let mut sub = Process(spawn(&server, &format!("sub plain {name}")));
+        let hint = lines(sub.0.stderr.take().unwrap()).next().unwrap();
+        assert!(hint.contains(name) && hint.contains("--pattern"), "{hint}");
+        await_subscriber(&server, name);
+        server.connect().call(&["PUBLISH", name, "x"]);
+        assert_eq!(lines(sub.0.stdout.take().unwrap()).next().unwrap(), "x");
+    }
+}
+
+#[test]
+fn sub_prints_a_name_that_is_not_text_in_base64() {
+    let server = Server::start("");
+    let (mut sub, mut client) = (spawn(&server, "sub --pattern --json *"), server.connect());
+    eventually("it subscribes", || client.call(&["PUBSUB", "NUMPAT"]) == "1");
+    client.send(request(&[&b"PUBLISH"[..], b"a\xff", b"x"]));
+    let line = lines(sub.stdout.take().unwrap()).next().unwrap();
+    assert!(line.starts_with(r#"{"channel_base64":"Yf8=","cursor":"#) && line.ends_with(r#""data":"x"}"#), "{line}");
+    assert_eq!(text(&sub.wait_with_output().unwrap().stderr), "");
+}
