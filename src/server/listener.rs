@@ -2,9 +2,10 @@
 
 use super::protocol::Protocol;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use std::fs::Permissions;
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -52,12 +53,13 @@ impl Listener {
             socket.set_tcp_keepalive(
                 &TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE / 3).with_retries(3),
             )?;
-            Self::listen(socket, &address.into(), protocol)
+            socket.bind(&address.into())?;
+            Self::listen(socket, protocol)
         };
         bind().map_err(|error| explain(error, address, flag))
     }
 
-    pub(super) fn unix(path: &Path, flag: &str) -> io::Result<Self> {
+    pub(super) fn unix(path: &Path, mode: Option<u32>, flag: &str) -> io::Result<Self> {
         let bind = || {
             // A server that was killed leaves its socket behind. Anything else there is not ours to remove.
             let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());
@@ -67,15 +69,17 @@ impl Listener {
                 std::fs::remove_file(path)?;
             }
             let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-            let mut listener = Self::listen(socket, &SockAddr::unix(path)?, Protocol::Redis)?;
+            socket.bind(&SockAddr::unix(path)?)?;
+            // Before listening, so that nobody can connect under other permissions.
+            mode.map_or(Ok(()), |mode| std::fs::set_permissions(path, Permissions::from_mode(mode)))?;
+            let mut listener = Self::listen(socket, Protocol::Redis)?;
             listener.file = Some((std::path::absolute(path)?, path.metadata()?.ino()));
             Ok(listener)
         };
         bind().map_err(|error| explain(error, path.display(), flag))
     }
 
-    fn listen(socket: Socket, address: &SockAddr, protocol: Protocol) -> io::Result<Self> {
-        socket.bind(address)?;
+    fn listen(socket: Socket, protocol: Protocol) -> io::Result<Self> {
         socket.listen(i32::MAX)?;
         Ok(Self { address: socket.local_addr()?, socket, protocol, has_tls: false, file: None })
     }

@@ -187,9 +187,13 @@ fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener>
             listeners.push(listener);
         }
     }
-    listeners.extend(unix.as_ref().map(|path| Listener::unix(path, "--unix")).transpose()?);
+    listeners.extend(unix.as_ref().map(|path| Listener::unix(path, options.unix_mode, "--unix")).transpose()?);
     if options.tls_cert.is_some() && !listeners.iter().any(|listener| listener.has_tls) {
         return Err(io::Error::other("--tls-cert needs --listen or --http; the Unix socket and Janus have no TLS"));
+    }
+    let is_for_http = !options.allow_origin.is_empty() || !options.allow_host.is_empty();
+    if is_for_http && http.is_empty() && !none_named {
+        log::warn!("--allow-origin and --allow-host have no effect without --http");
     }
     Ok(listeners)
 }

@@ -22,6 +22,10 @@ pub struct Options {
     #[arg(long, env = "TMQ_UNIX", value_name = "PATH")]
     pub unix: Option<PathBuf>,
 
+    /// That socket's permissions, in octal, such as 660; a client needs write permission [default: by the umask]
+    #[arg(long, env = "TMQ_UNIX_MODE", value_name = "MODE", requires = "unix", value_parser = parse_mode)]
+    pub unix_mode: Option<u32>,
+
     /// Where to serve HTTP, with SSE, WebSocket and the console; may be repeated [default: 127.0.0.1:8080, if no listener is named]
     #[arg(long, env = "TMQ_HTTP", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
     pub http: Vec<SocketAddr>,
@@ -191,6 +195,11 @@ fn parse_count(text: &str) -> Result<usize, String> {
         .ok()
         .filter(|&count| count > 0)
         .ok_or_else(|| "expected a number above 0".into())
+}
+
+fn parse_mode(text: &str) -> Result<u32, String> {
+    let mode = u32::from_str_radix(text.trim().trim_start_matches("0o"), 8).ok().filter(|&mode| mode <= 0o777);
+    mode.ok_or_else(|| "expected permissions in octal, such as 660 or 0666".into())
 }
 
 fn parse_threads(text: &str) -> Result<NonZeroUsize, String> {

@@ -36,6 +36,36 @@ fn a_unix_socket_and_ipv6_serve_the_same_channels() {
 }
 
 #[test]
+fn a_unix_socket_admits_other_users_by_its_mode_and_under_the_shipped_unit() {
+    use std::os::unix::{fs::MetadataExt, fs::PermissionsExt, process::CommandExt};
+    use std::process::Command;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
+    let (path, unit) = (folder.path().join("tmq.sock"), std::fs::read_to_string("deploy/tmq.service").unwrap());
+    let of_the_unit = unit.lines().find_map(|line| line.strip_prefix("UMask=")).unwrap();
+    for (umask, given, mode) in [
+        ("022", None, 0o755),
+        ("077", Some("666"), 0o666),
+        (of_the_unit, None, 0o666),
+        (of_the_unit, Some("0660\n"), 0o660),
+    ] {
+        let script = format!("umask {umask}; exec $0 serve --listen 0");
+        let mut command = Command::new("sh");
+        command.args(["-c", &script, env!("CARGO_BIN_EXE_tmq")]).env("TMQ_UNIX", &path);
+        let _server = Server::spawn(command.envs(given.map(|mode| ("TMQ_UNIX_MODE", mode))));
+        let file = path.metadata().unwrap();
+        assert_eq!(file.mode() & 0o777, mode);
+        // Only root can become another user. For anyone else, this shows that the owner is admitted.
+        let (mut client, is_root) = (Command::new("redis-cli"), file.uid() == 0);
+        if is_root {
+            client.uid(65534).gid(65534);
+        }
+        let reply = client.arg("-s").arg(&path).arg("ping").output().unwrap().stdout;
+        assert_eq!(reply == b"PONG\n", !is_root || mode == 0o666, "{mode:o}");
+    }
+}
+
+#[test]
 fn client_list_shows_lag_and_client_kill_reaches_every_thread() {
     let server = Server::start("--threads 3");
     let mut stalled: Vec<_> = (0..3).map(|_| server.subscriber("a")).collect();

@@ -16,6 +16,8 @@ fn a_bad_value_names_its_flag_and_what_would_do() {
         ("--max-memory", "1k", "at least 64 KiB"),
         ("--max-age", "soon", "90s"),
         ("--max-lag", "0", "at least"),
+        ("--unix-mode", "rw", "660"),
+        ("--unix-mode", "1777", "660"),
         ("--threads", "0", "1 to 1024"),
         ("--listen", "127.0.0.1", "127.0.0.1:6379"),
         ("--listen", ":6379", "host is missing"),
@@ -23,6 +25,20 @@ fn a_bad_value_names_its_flag_and_what_would_do() {
         let message = refusal(&[flag, value]);
         assert!(message.contains(&flag[2..]) && message.contains(hint), "{message}");
     }
+}
+
+#[test]
+fn a_flag_that_would_be_ignored_names_the_one_that_it_needs() {
+    for (flag, value, needed) in [
+        ("--backplane-prefix", "own", "--backplane <URL>"),
+        ("--backplane-max-size", "1mb", "--backplane <URL>"),
+        ("--unix-mode", "660", "--unix <PATH>"),
+    ] {
+        let message = refusal(&["--listen", "0", flag, value]);
+        assert!(message.contains(needed), "{message}");
+    }
+    assert!(Server::start("--allow-origin https://example.com").log().contains("no effect without --http"));
+    assert!(!Server::with_http("--allow-origin https://example.com").log().contains("no effect"));
 }
 
 #[test]

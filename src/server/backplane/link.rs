@@ -32,11 +32,17 @@ pub struct BackplaneOptions {
     pub sentinels: Vec<Secret>,
 
     /// The start of its keys. Servers with the same prefix are one cluster
-    #[arg(long = "backplane-prefix", env = "TMQ_BACKPLANE_PREFIX", value_name = "TEXT", default_value = "tmq")]
+    #[arg(
+        long = "backplane-prefix",
+        env = "TMQ_BACKPLANE_PREFIX",
+        value_name = "TEXT",
+        default_value = "tmq",
+        requires = "url"
+    )]
     pub prefix: String,
 
     /// The most that it keeps
-    #[arg(long = "backplane-max-size", env = "TMQ_BACKPLANE_MAX_SIZE", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
+    #[arg(long = "backplane-max-size", env = "TMQ_BACKPLANE_MAX_SIZE", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size, requires = "url")]
     pub max_size: usize,
 }
 
