@@ -40,9 +40,9 @@ fn main() -> ExitCode {
     let matches = Command::command().mut_subcommands(tmq::server::ignore_empty_lists).get_matches();
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(arguments) => serve::run(*arguments),
-        Command::Token(arguments) => token::run(arguments),
-        Command::Pub(arguments) => publish::run(arguments),
-        Command::Sub(arguments) => subscribe::run(arguments),
+        Command::Token(arguments) => token::run(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Pub(arguments) => publish::run(arguments).map(|()| ExitCode::SUCCESS),
+        Command::Sub(arguments) => subscribe::run(arguments).map(|()| ExitCode::SUCCESS),
     };
-    outcome.inspect_err(|error| complain(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(|error| complain(error)).unwrap_or(ExitCode::FAILURE)
 }

@@ -1,5 +1,6 @@
 //! The server's figures. They are gathered when asked for, and cost the loops nothing until then.
 
+use super::DROPPED_LOG_LINES;
 use super::shared::{Counter, Counters, Shared};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -25,6 +26,7 @@ pub(super) fn figures(server: &Shared) -> Vec<Figure> {
         ("refused_connections_total", "Connections refused because of max-connections", sum(|of| &of.turned_away)),
         ("shed_connections_total", "Connections closed to stay within max-buffers", sum(|of| &of.shed)),
         ("panics_total", "Connections closed because serving them panicked", sum(|of| &of.panics)),
+        ("log_lines_dropped_total", "Log lines that standard error did not take", DROPPED_LOG_LINES.load(Relaxed)),
         ("connections", "Open connections", sum(|of| &of.connections)),
         ("subscribers", "Connections with a subscription", sum(|of| &of.subscribed)),
         ("long_polls", "Connections that wait in a poll", sum(|of| &of.waiting)),

@@ -21,6 +21,7 @@ mod http;
 mod janus;
 mod json;
 mod listener;
+mod log_queue;
 mod options;
 mod poll;
 mod pressure;
@@ -32,6 +33,8 @@ mod wire;
 
 pub use access::{AccessOptions, Grant, Secret};
 pub use backplane::BackplaneOptions;
+pub(crate) use log_queue::DROPPED_LOG_LINES;
+pub use log_queue::LogQueue;
 pub use options::{EngineOptions, Options, ignore_empty_lists, parse_address, parse_duration};
 
 use crate::engine::replica::Replica;

@@ -82,15 +82,19 @@ impl Server {
     pub fn spawn(command: &mut Command) -> Self {
         let mut process = Process(command.stderr(Stdio::piped()).spawn().unwrap());
         let mut lines = BufReader::new(process.0.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let server = Self::await_start(process, &mut lines);
+        let sink = server.log.clone();
+        std::thread::spawn(move || lines.for_each(|line| sink.lock().unwrap().push_str(&format!("\n{line}"))));
+        server
+    }
+
+    /// Reads the lines of its log up to the one with its addresses.
+    pub fn await_start(process: Process, lines: &mut impl Iterator<Item = String>) -> Self {
         let mut first = String::new();
         while !first.contains("listening on") {
             first = format!("{first}\n{}", lines.next().expect(&first));
         }
-        let address = listener(&first, "redis");
-        let log = Arc::new(Mutex::new(first));
-        let sink = log.clone();
-        std::thread::spawn(move || lines.for_each(|line| sink.lock().unwrap().push_str(&format!("\n{line}"))));
-        Self { process, address, log }
+        Self { process, address: listener(&first, "redis"), log: Arc::new(Mutex::new(first)) }
     }
 
     pub fn address_of(&self, scheme: &str) -> SocketAddr {
