@@ -28,6 +28,7 @@ pub(super) struct Shared {
     pub(super) certificate: Option<Certificate>,
     /// Each loop's part of `max_buffers`.
     pub(super) buffer_share: usize,
+    pub(super) max_connections: usize,
     /// The port of the first Redis listener, or 0.
     pub(super) port: u16,
     pub(super) started: Instant,
@@ -60,6 +61,7 @@ impl Shared {
             certificate: certificate.map(|(chain, key)| Certificate::load(chain, key)).transpose()?,
             backplane: options.backplane.url.is_some().then(|| Backplane::new(&options.backplane)).transpose()?,
             buffer_share,
+            max_connections: options.max_connections,
             port: 0,
             started: Instant::now(),
             counters: doors.iter().map(|_| Default::default()).collect(),

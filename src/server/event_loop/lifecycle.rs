@@ -56,7 +56,7 @@ impl EventLoop {
 
     /// Gives a new connection to the loop whose turn it is.
     fn deal(&mut self, arrival: Arrival) {
-        if self.server.open.load(Relaxed) >= self.server.options.max_connections {
+        if self.server.open.load(Relaxed) >= self.server.max_connections {
             self.counters().turned_away.add(1);
             log_limited!(Warn, "refused a connection, because as many are open as --max-connections allows");
             if !arrival.has_tls {

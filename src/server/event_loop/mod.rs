@@ -83,7 +83,7 @@ impl EventLoop {
             waker: Arc::clone(&server.doors[index]).into(),
             acceptor: Acceptor::new(listeners),
             // Memory that is not touched costs nothing, and growing would leave the old copy behind.
-            connections: Slab::with_capacity(server.options.max_connections.min(1 << 15)),
+            connections: Slab::with_capacity(server.max_connections.min(1 << 15)),
             fanout: Fanout::new(&server.engine, server.options.max_lag),
             now: Instant::now(),
             ready: VecDeque::new(),

@@ -52,7 +52,7 @@ fn about_the_server(server: &Shared) -> Fields {
 fn clients(server: &Shared) -> Fields {
     fields![
         "connected_clients": server.total(|counters| &counters.connections),
-        "maxclients": server.options.max_connections,
+        "maxclients": server.max_connections,
         "blocked_clients": server.total(|counters| &counters.waiting),
         "pubsub_clients": server.total(|counters| &counters.subscribed),
     ]
@@ -118,7 +118,7 @@ pub(super) fn config_get(client: &mut Client<'_>, globs: Arguments<'_>) -> Outco
     let mut settings = fields![
         "appendonly": "no",
         "databases": handshake::DATABASES,
-        "maxclients": client.server.options.max_connections,
+        "maxclients": client.server.max_connections,
         "maxmemory": limits.max_memory,
         "notify-keyspace-events": "",
         "port": client.server.port,
