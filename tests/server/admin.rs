@@ -37,6 +37,7 @@ fn a_unix_socket_and_ipv6_serve_the_same_channels() {
 
 #[test]
 fn a_unix_socket_admits_other_users_by_its_mode_and_under_the_shipped_unit() {
+    use std::io::Write;
     use std::os::unix::{fs::MetadataExt, fs::PermissionsExt, process::CommandExt};
     use std::process::Command;
     let folder = tempfile::tempdir().unwrap();
@@ -55,10 +56,12 @@ fn a_unix_socket_admits_other_users_by_its_mode_and_under_the_shipped_unit() {
         let _server = Server::spawn(command.envs(given.map(|mode| ("TMQ_UNIX_MODE", mode))));
         let file = path.metadata().unwrap();
         assert_eq!(file.mode() & 0o777, mode);
-        // Only root can become another user. For anyone else, this shows that the owner is admitted.
         let (mut client, is_root) = (Command::new("redis-cli"), file.uid() == 0);
         if is_root {
             client.uid(65534).gid(65534);
+        } else {
+            // Not `eprintln`, whose output is hidden when a test passes.
+            writeln!(std::io::stderr(), "NOT TESTED without root: another user at a socket of mode {mode:o}").unwrap();
         }
         let reply = client.arg("-s").arg(&path).arg("ping").output().unwrap().stdout;
         assert_eq!(reply == b"PONG\n", !is_root || mode == 0o666, "{mode:o}");
