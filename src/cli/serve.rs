@@ -55,7 +55,7 @@ fn report(queue: &LogQueue, text: impl std::fmt::Display) {
 fn serve(Arguments { server, engine, .. }: Arguments) -> Outcome {
     let files = rlimit::increase_nofile_limit(u64::MAX)?;
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
-    let mut server = Server::standalone(engine.into(), server)?;
+    let mut server = Server::standalone(engine.into_config(&server), server)?;
     log::info!(
         "tmq {} with {} threads, listening on {} with {} open-files={files}",
         env!("CARGO_PKG_VERSION"),

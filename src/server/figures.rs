@@ -1,6 +1,7 @@
 //! The server's figures. They are gathered when asked for, and cost the loops nothing until then.
 
 use super::DROPPED_LOG_LINES;
+use super::memory_limit::kibibytes;
 use super::shared::{Counter, Counters, Shared};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,8 +43,5 @@ pub(super) fn figures(server: &Shared) -> Vec<Figure> {
 }
 
 pub(super) fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
-    kilobytes.unwrap_or(0u64) << 10
+    (kibibytes("/proc/self/status", "VmRSS:").unwrap_or(0) as u64) << 10
 }

@@ -22,12 +22,14 @@ mod janus;
 mod json;
 mod listener;
 mod log_queue;
+mod memory_limit;
 mod options;
 mod poll;
 mod pressure;
 mod protocol;
 mod redis;
 mod shared;
+mod sizing;
 mod tls;
 mod wire;
 
@@ -124,7 +126,7 @@ impl Server {
 
     /// Its limits, in words.
     pub fn limits(&self) -> String {
-        let Shared { engine, options, buffer_share, .. } = &*self.shared;
+        let Shared { engine, options, buffer_share, max_connections, .. } = &*self.shared;
         let size = |bytes: usize| match bytes.trailing_zeros() {
             20.. => format!("{}MiB", bytes >> 20),
             10.. => format!("{}KiB", bytes >> 10),
@@ -137,7 +139,7 @@ impl Server {
             size(buffer_share * self.threads()),
             size(engine.config().max_message),
             size(options.max_lag),
-            options.max_connections,
+            max_connections,
             options.max_subscriptions
         )
     }

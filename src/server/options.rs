@@ -1,6 +1,7 @@
 //! The options of `tmq serve`. Each is a flag and a `TMQ_*` variable.
 
 use super::http::{parse_host, parse_origin};
+use super::sizing::Budget;
 use super::{AccessOptions, BackplaneOptions};
 use crate::Config;
 use clap::{Args, Command, FromArgMatches};
@@ -54,7 +55,7 @@ pub struct Options {
     #[arg(long, env = "TMQ_JANUS", value_name = "ADDR", value_delimiter = ',', value_parser = parse_address)]
     pub janus: Vec<SocketAddr>,
 
-    /// Event loops to run [default: one for each available core]
+    /// Event loops to run [default: one for each available core, or fewer to fit in memory]
     #[arg(long, env = "TMQ_THREADS", value_name = "N", value_parser = parse_threads)]
     pub threads: Option<NonZeroUsize>,
 
@@ -62,13 +63,13 @@ pub struct Options {
     #[arg(long, env = "TMQ_MAX_LAG", value_name = "SIZE", default_value = "64MiB", value_parser = parse_lag)]
     pub max_lag: usize,
 
-    /// Memory for the buffers of all connections together [default: 256MiB for each thread]
+    /// Memory for the buffers of all connections together [default: 256MiB for each thread, or less to fit in memory]
     #[arg(long, env = "TMQ_MAX_BUFFERS", value_name = "SIZE", value_parser = parse_size)]
     pub max_buffers: Option<usize>,
 
-    /// The most connections
-    #[arg(long, env = "TMQ_MAX_CONNECTIONS", value_name = "N", default_value = "100000", value_parser = parse_count)]
-    pub max_connections: usize,
+    /// The most connections [default: 100000, or fewer to fit in memory]
+    #[arg(long, env = "TMQ_MAX_CONNECTIONS", value_name = "N", value_parser = parse_count)]
+    pub max_connections: Option<usize>,
 
     /// The most subscriptions of one connection
     #[arg(long, env = "TMQ_MAX_SUBSCRIPTIONS", value_name = "N", default_value = "100000", value_parser = parse_count)]
@@ -91,22 +92,7 @@ pub struct Options {
     pub backplane: BackplaneOptions,
 }
 
-const DEFAULT_BUFFER_SHARE: usize = 256 << 20;
-
 impl Options {
-    /// Each loop's part of `max_buffers`. It must hold the largest message on its way in and out.
-    pub(super) fn buffer_share(&self, loops: usize, limits: &Config) -> io::Result<usize> {
-        let least = (4 * limits.max_message.min(limits.max_memory)).max(1 << 20);
-        match self.max_buffers.map(|all| all / loops) {
-            None => Ok(DEFAULT_BUFFER_SHARE.max(2 * least)),
-            Some(share) if share >= least => Ok(share),
-            Some(_) => Err(io::Error::other(format!(
-                "--max-buffers must be at least {}MiB: for each of {loops} threads, four times --max-message and at least 1MiB",
-                (least * loops).div_ceil(1 << 20)
-            ))),
-        }
-    }
-
     /// Parses flags as `tmq serve` does, for a server on an engine that already runs.
     pub fn from_flags(flags: &[String]) -> Result<Self, String> {
         let of_the_engine = EngineOptions::augment_args(Command::new("engine"));
@@ -135,13 +121,13 @@ pub struct EngineOptions {
     #[arg(long, env = "TMQ_MAX_AGE", value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
     max_age: Duration,
 
-    /// Memory for history, with its channels and index
-    #[arg(long, env = "TMQ_MAX_MEMORY", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
-    max_memory: usize,
+    /// Memory for history, with its channels and index [default: 256MiB, or less to fit in memory]
+    #[arg(long, env = "TMQ_MAX_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    max_memory: Option<usize>,
 
-    /// The longest message
-    #[arg(long, env = "TMQ_MAX_MESSAGE", value_name = "SIZE", default_value = "32MiB", value_parser = parse_size)]
-    max_message: usize,
+    /// The longest message [default: 32MiB, or less to fit in memory]
+    #[arg(long, env = "TMQ_MAX_MESSAGE", value_name = "SIZE", value_parser = parse_size)]
+    max_message: Option<usize>,
 
     /// The longest channel name
     #[arg(long, env = "TMQ_MAX_NAME", value_name = "SIZE", default_value = "4KiB", value_parser = parse_size)]
@@ -152,10 +138,13 @@ pub struct EngineOptions {
     max_pattern: usize,
 }
 
-impl From<EngineOptions> for Config {
-    fn from(options: EngineOptions) -> Self {
-        let EngineOptions { max_age, max_memory, max_message, max_name, max_pattern } = options;
-        Self { max_age, max_memory, max_message, max_name, max_pattern, ..Self::default() }
+impl EngineOptions {
+    /// The settings for the engine under a server with `options`. Defaults fit in the memory that the process may use.
+    pub fn into_config(self, options: &Options) -> Config {
+        let (Self { max_age, max_memory, max_message, max_name, max_pattern }, budget) = (self, Budget::new(options));
+        let max_memory = max_memory.unwrap_or_else(|| budget.default_max_memory());
+        let max_message = max_message.unwrap_or_else(|| budget.default_max_message(max_memory));
+        Config { max_age, max_memory, max_message, max_name, max_pattern, ..Config::default() }
     }
 }
 

@@ -8,6 +8,7 @@ use super::event_loop::DOOR;
 use super::failure::Outcome;
 use super::listener::Arrival;
 use super::pressure::Pressure;
+use super::sizing::{Budget, Sizes};
 use super::tls::Certificate;
 use crate::{Engine, Polled, Receipt};
 use crossbeam_utils::CachePadded;
@@ -49,9 +50,8 @@ impl Shared {
     /// Also returns what each loop is to wait on.
     pub(super) fn new(engine: &Engine, options: Options) -> io::Result<(Self, Vec<mio::Poll>)> {
         let certificate = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
-        let loops = options.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
-        let buffer_share = options.buffer_share(loops, engine.config())?;
-        let polls = (0..loops).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
+        let Sizes { threads, buffer_share, max_connections } = Budget::new(&options).sizes(engine.config())?;
+        let polls = (0..threads).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
         let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
         let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
         let window = MAX_WINDOW.min(engine.config().max_memory / 16).min(options.max_lag / 8).min(buffer_share / 32);
@@ -61,7 +61,7 @@ impl Shared {
             certificate: certificate.map(|(chain, key)| Certificate::load(chain, key)).transpose()?,
             backplane: options.backplane.url.is_some().then(|| Backplane::new(&options.backplane)).transpose()?,
             buffer_share,
-            max_connections: options.max_connections,
+            max_connections,
             port: 0,
             started: Instant::now(),
             counters: doors.iter().map(|_| Default::default()).collect(),

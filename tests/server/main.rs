@@ -21,6 +21,7 @@ mod replay;
 mod resuming;
 #[path = "../support/server.rs"]
 mod server;
+mod sizing;
 #[path = "../support/mod.rs"]
 mod support;
 mod tls;
