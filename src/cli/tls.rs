@@ -4,6 +4,7 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use socket2::Socket;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use tmq::server::explain_tls_error;
 
 /// It is never held while waiting for the socket.
 #[derive(Clone)]
@@ -29,10 +30,7 @@ pub(crate) fn connect(mut socket: Socket, host: &str) -> io::Result<(Reader, Wri
     let config = builder.with_root_certificates(roots).with_no_client_auth();
     let name = host.trim_matches(['[', ']']).to_owned().try_into().map_err(io::Error::other)?;
     let mut connection = ClientConnection::new(config.into(), name).map_err(io::Error::other)?;
-    connection.complete_io(&mut socket).map_err(|error| match error.to_string().contains("CaUsedAsEndEntity") {
-        true => io::Error::other("the server's certificate is an authority's; make it with basicConstraints=CA:FALSE"),
-        false => error,
-    })?;
+    connection.complete_io(&mut socket).map_err(|error| io::Error::new(error.kind(), explain_tls_error(&error)))?;
     let state = State(Arc::new(connection.into()));
     Ok((Reader(BufReader::with_capacity(1 << 16, socket.try_clone()?), state.clone()), Writer(socket, state)))
 }

@@ -38,6 +38,7 @@ pub use backplane::BackplaneOptions;
 pub(crate) use log_queue::DROPPED_LOG_LINES;
 pub use log_queue::LogQueue;
 pub use options::{EngineOptions, Options, ignore_empty_lists, parse_address, parse_duration};
+pub use tls::explain_tls_error;
 
 use crate::engine::replica::Replica;
 use crate::engine::sys;

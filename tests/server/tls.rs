@@ -75,6 +75,33 @@ fn a_key_that_is_not_the_certificates_is_refused() {
     let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let (one, other) = (certify(one.path()), certify(other.path()));
     let flags: Vec<_> = one.split(' ').take(2).chain(other.split(' ').skip(2)).collect();
-    assert!(refusal(&flags).contains("cannot use --tls-cert with --tls-key"));
+    assert!(refusal(&flags).contains("cannot use --tls-cert with --tls-key: the key is not the certificate's"));
     assert!(refusal(&flags[..2]).contains("--tls-key"));
+}
+
+#[test]
+fn a_certificate_of_version_1_or_of_an_unknown_authority_is_explained_at_every_end() {
+    let (old, good) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (flags, trusted) = (certify(old.path()), good.path().join("cert.pem"));
+    let server = Server::start(&certify(good.path()));
+    // From 3.2 on, openssl makes version 1 only with `-x509v1`, which earlier releases do not know.
+    let script = "openssl req -new -x509v1 -key key.pem -subj /CN=old -out cert.pem ||
+                  openssl req -new -key key.pem -subj /CN=old | openssl x509 -req -signkey key.pem -out cert.pem";
+    succeed(Command::new("sh").args(["-c", script]).current_dir(&old));
+    assert!(refusal(&flags.split(' ').collect::<Vec<_>>()).contains("X.509 version 1"));
+
+    let (port, folder) = (free_address().port(), old.path().display());
+    let _redis = Redis::start_at(
+        free_address(),
+        &format!(
+            "--tls-port {port} --tls-auth-clients no --tls-cert-file {folder}/cert.pem --tls-key-file {folder}/key.pem"
+        ),
+    );
+    for (port, trusted, cause) in
+        [(port, trusted, "X.509 version 1"), (server.address.port(), old.path().join("cert.pem"), "set SSL_CERT_FILE")]
+    {
+        let url = format!("rediss://localhost:{port}");
+        let published = tmq().args(["pub", "a", "x", "-s", &url]).env("SSL_CERT_FILE", &trusted).output().unwrap();
+        assert!(text(&published.stderr).contains(cause), "{published:?}");
+    }
 }
