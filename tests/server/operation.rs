@@ -84,21 +84,24 @@ fn the_soft_limit_on_files_is_raised() {
     assert!(clients.iter_mut().all(|client| client.call(&["PING"]) == "PONG"));
 }
 
+fn dropped_lines(server: &Server) -> u64 {
+    server.get("/stats?token=sesame").json()["figures"]["log_lines_dropped_total"].as_u64().unwrap()
+}
+
 /// A server whose standard error is a full pipe, and which has dropped lines; and the lines of that pipe.
 fn with_an_unread_log() -> (Server, impl Iterator<Item = String>) {
     let (reader, mut writer) = std::io::pipe().unwrap();
     let mut command = tmq();
     command.args(["serve", "--listen", "0", "--http", "0", "--threads", "1"]);
-    command.args(["--max-connections", "3"]).stderr(writer.try_clone().unwrap());
+    command.args(["--password", "sesame"]).stderr(writer.try_clone().unwrap());
     let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
     let server = Server::await_start(Process(command.spawn().unwrap()), &mut lines);
     std::thread::spawn(move || writer.write_all(&vec![b'\n'; 2 << 20]));
-    let mut web = server.web();
     // Each SIGHUP logs a line, and those are not limited.
     let signals = format!("for n in $(seq 50); do kill -s HUP {}; sleep 0.001; done", server.pid());
     eventually("lines are dropped", || {
         succeed(Command::new("sh").args(["-c", &signals]));
-        !text(&web.http("GET", "/metrics", "", b"").body).contains("\ntmq_log_lines_dropped_total 0\n")
+        dropped_lines(&server) > 0
     });
     (server, lines)
 }
@@ -106,11 +109,9 @@ fn with_an_unread_log() -> (Server, impl Iterator<Item = String>) {
 #[test]
 fn a_log_that_nobody_reads_stops_neither_the_event_loop_nor_sigterm() {
     let (mut server, _unread) = with_an_unread_log();
-    let mut clients: Vec<_> = (0..4).map(|_| server.connect()).collect();
     // The event loop logs this refusal.
-    assert_eq!(clients[3].reply(), "-ERR max number of clients reached");
-    assert_eq!(clients[0].call(&["PING"]), "PONG");
-    clients.clear();
+    assert!(server.connect().call(&["AUTH", "wrong"]).starts_with("-WRONGPASS"));
+    assert_eq!(server.connect().call(&["AUTH", "sesame"]), "OK");
     server.signal("TERM");
     eventually("it exits", || server.process.0.try_wait().unwrap().is_some());
     assert_eq!(server.process.0.wait().unwrap().code(), Some(0));
@@ -121,5 +122,5 @@ fn a_log_that_is_read_again_says_how_many_lines_it_dropped() {
     let (server, mut lines) = with_an_unread_log();
     let note = lines.find(|line| line.contains("log lines were dropped")).unwrap();
     let count: u64 = note.split(' ').find_map(|word| word.parse().ok()).unwrap();
-    assert!((1..=server.metric("log_lines_dropped_total")).contains(&count), "{note}");
+    assert!((1..=dropped_lines(&server)).contains(&count), "{note}");
 }
