@@ -1,5 +1,6 @@
 //! Several nodes on a real Redis.
 
+use crate::redis_proxy::RedisProxy;
 use crate::relay::{Mode, Relay};
 use crate::resuming::{WAYS, follow};
 use crate::server::*;
@@ -9,16 +10,16 @@ use serde_json::json;
 use std::net::SocketAddr;
 use std::thread;
 
-fn node(backplane: SocketAddr, flags: &str) -> Server {
+pub fn node(backplane: SocketAddr, flags: &str) -> Server {
     Server::with_http(&format!("--threads 2 --backplane redis://{backplane} {flags}"))
 }
 
-fn await_health(node: &Server, status: u16) {
+pub fn await_health(node: &Server, status: u16) {
     eventually("its health changes", || node.get("/healthz").status == status);
 }
 
 /// The cursor, once the node takes a publish to channel `a`. It is tried again only if it was surely not stored.
-fn push(node: &Server, payload: &str) -> String {
+pub fn push(node: &Server, payload: &str) -> String {
     let mut reply = String::new();
     eventually("it is stored", || {
         reply = node.connect().call(&["TMQ.PUSH", "a", payload]);
@@ -28,7 +29,7 @@ fn push(node: &Server, payload: &str) -> String {
     reply
 }
 
-fn history(node: &Server, since: &str) -> Vec<String> {
+pub fn history(node: &Server, since: &str) -> Vec<String> {
     let page = node.get(&format!("/channels/a?since={since}")).json();
     let gap = (page["gap"] == true).then(|| "gap".into());
     gap.into_iter().chain(page["messages"].as_array().unwrap().iter().map(|it| string(&it["data"]))).collect()
@@ -218,15 +219,8 @@ fn a_failover_that_drops_the_tail_is_a_gap() {
     let master = Redis::start_at(free_address(), "--repl-diskless-sync-delay 0");
     let replica = Redis::start_at(free_address(), &format!("--replicaof 127.0.0.1 {}", master.address.port()));
     eventually("it replicates", || Client::connect(replica.address).call(&["INFO"]).contains("master_link_status:up"));
-    let (settings, address) = (tempfile::NamedTempFile::new().unwrap(), free_address());
-    let lines = format!(
-        "sentinel monitor Main 127.0.0.1 {} 1\nsentinel down-after-milliseconds Main 1500\n",
-        master.address.port()
-    );
-    std::fs::write(&settings, lines).unwrap();
-    let _sentinel =
-        Process(Redis::command(address, &[settings.path().to_str().unwrap(), "--sentinel"], "").spawn().unwrap());
-    eventually("it listens", || std::net::TcpStream::connect(address).is_ok());
+    let sentinel = Redis::sentinel(master.address, "sentinel down-after-milliseconds Main 1500");
+    let address = sentinel.address;
     eventually("it knows the replica", || {
         Client::connect(address).call(&["SENTINEL", "REPLICAS", "Main"]).contains("master-link-status ok")
     });
@@ -239,6 +233,47 @@ fn a_failover_that_drops_the_tail_is_a_gap() {
         drop(master);
         replica.process.signal("CONT");
     });
+}
+
+/// How many of the stream's entries say that what came before them is unknown.
+fn breaks(redis: &Redis) -> usize {
+    Client::connect(redis.address).call(&["XRANGE", "tmq:stream", "-", "+"]).matches(" after 0-0 ").count()
+}
+
+#[test]
+fn a_failover_behind_a_proxy_that_keeps_its_connections_is_one_gap() {
+    let old = Redis::start_at(free_address(), "--repl-diskless-sync-delay 0");
+    let new = Redis::start_at(free_address(), &format!("--replicaof 127.0.0.1 {}", old.address.port()));
+    let (proxy, mut admin) = (RedisProxy::to(old.address, |_, _| {}), Client::connect(new.address));
+    let mut nodes = Vec::from([(); 2].map(|()| node(proxy.address, "")));
+    let before = push(&nodes[0], "before");
+    eventually("it replicates", || admin.call(&["XRANGE", "tmq:stream", "-", "+"]).contains("before"));
+    let mut followers = [0, 1].map(|index| follow(WAYS[2], &nodes[index], &before));
+    admin.call(&["REPLICAOF", "NO", "ONE"]);
+    proxy.fail_over(new.address);
+    // Only this one connects anew, and so could ask which server it has reached.
+    nodes.push(node(proxy.address, ""));
+    followers.iter_mut().for_each(|next| assert_eq!(next(), "gap"));
+    let sent: Vec<_> = (0..12).map(|n| n.to_string()).collect();
+    sent.iter().zip(nodes.iter().cycle()).for_each(|(payload, node)| _ = push(node, payload));
+    for next in &mut followers {
+        assert_eq!(sent.iter().map(|_| next()).collect::<Vec<_>>(), sent);
+    }
+    // The first entry of a stream is one too.
+    assert_eq!(breaks(&new), 2);
+}
+
+#[test]
+fn a_node_that_stayed_with_the_old_master_past_the_break_makes_another() {
+    let (old, new) = (Redis::start(), Redis::start());
+    let proxy = RedisProxy::to(old.address, |_, _| {});
+    let (late, moved) = (node(proxy.address, ""), node(new.address, ""));
+    let cursor = push(&late, "only on the old master");
+    proxy.fail_over(new.address);
+    eventually("it reads from the new one", || history(&late, &cursor) == ["gap"]);
+    push(&late, "on the new one");
+    eventually("it arrives", || history(&moved, "0").contains(&"on the new one".into()));
+    assert_eq!(history(&moved, &cursor), ["gap", "on the new one"]);
 }
 
 #[test]

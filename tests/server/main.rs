@@ -3,6 +3,7 @@
 mod access;
 mod admin;
 mod backplane;
+mod backplane_settings;
 mod bad_input;
 mod browser;
 mod clients;
@@ -16,6 +17,7 @@ mod load;
 mod operation;
 mod pub_and_sub;
 mod pubsub;
+mod redis_proxy;
 mod relay;
 mod replay;
 mod resuming;

@@ -58,8 +58,19 @@ impl Redis {
     }
 
     pub fn start_at(address: SocketAddr, flags: &str) -> Self {
+        Self::launch(address, &["--save", ""], flags, tempfile::tempdir().unwrap())
+    }
+
+    /// A Sentinel that watches `master` under the name `Main`.
+    pub fn sentinel(master: SocketAddr, settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let process = Process(Self::command(address, &["--save", ""], flags).current_dir(&folder).spawn().unwrap());
+        let lines = format!("sentinel monitor Main 127.0.0.1 {} 1\n{settings}\n", master.port());
+        std::fs::write(folder.path().join("sentinel.conf"), lines).unwrap();
+        Self::launch(free_address(), &["sentinel.conf", "--sentinel"], "", folder)
+    }
+
+    fn launch(address: SocketAddr, first: &[&str], flags: &str, folder: tempfile::TempDir) -> Self {
+        let process = Process(Self::command(address, first, flags).current_dir(&folder).spawn().unwrap());
         eventually("Redis listens", || TcpStream::connect(address).is_ok());
         let info = Client::connect(address).call(&["INFO", "server"]);
         Self { process, address, is_8_or_later: !info.contains("redis_version:7."), _folder: folder }
@@ -274,10 +285,17 @@ impl Process {
     }
 }
 
+/// `tmq serve`, for a test that expects it not to start.
+pub fn serve_briefly() -> Command {
+    let mut command = Command::new("timeout");
+    command.args(["60", env!("CARGO_BIN_EXE_tmq"), "serve"]);
+    command
+}
+
 /// Why `tmq serve` does not start.
 #[track_caller]
 pub fn refusal(flags: &[&str]) -> String {
-    let output = Command::new("timeout").args(["60", env!("CARGO_BIN_EXE_tmq"), "serve"]).args(flags).output().unwrap();
+    let output = serve_briefly().args(flags).output().unwrap();
     assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
     text(&output.stderr)
 }

@@ -49,7 +49,7 @@ fn parse<'a>(id: &[u8], fields: &'a [Value]) -> Option<Entry<'a>> {
 pub(super) fn run(server: &Shared, replica: Replica) {
     let Some(backplane) = while_needed(server) else { return };
     let mut follower = Follower { server, backplane, replica, last_id: b"0-0".into() };
-    stay_connected(server, |connection, _, has_worked| follower.read_on(connection, has_worked));
+    stay_connected(server, |connection, has_worked| follower.read_on(connection, has_worked));
 }
 
 impl Follower<'_> {

@@ -6,18 +6,22 @@
 //!
 //! An idle writer adds empty entries. They move every node's time on, and show that the way round works.
 
+mod check;
 pub(super) mod entry;
 mod follower;
 mod link;
+mod options;
+mod trouble;
 mod writer;
 
-pub use link::BackplaneOptions;
+pub use options::BackplaneOptions;
 
 use super::failure::{Failure, Outcome, Status};
 use super::shared::{Mail, Shared};
 use crate::Receipt;
 use crate::engine::replica::Replica;
 use crate::engine::sys;
+use check::check;
 use entry::Batch;
 use link::Link;
 use redis::{Connection, RedisResult};
@@ -28,6 +32,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use trouble::Trouble;
 
 /// How long anything waits for the backplane.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -64,8 +69,8 @@ struct State {
     sent: VecDeque<Sent>,
     /// Until when the latest entry that came back in time vouches for the backplane.
     healthy_until: Option<Instant>,
-    /// Connecting has failed, and nothing has come back since.
-    is_in_trouble: bool,
+    /// The trouble that was logged last, if nothing has come back since.
+    trouble: Option<String>,
 }
 
 pub(super) struct Backplane {
@@ -91,10 +96,16 @@ fn away() -> Failure {
 }
 
 impl Backplane {
-    /// Fails if the backplane is there and refuses us. One that is away may yet come.
+    /// Fails if the backplane is there and a setting is wrong. One that is away may yet come.
     pub(super) fn new(options: &BackplaneOptions) -> io::Result<Self> {
         let link = Link::new(options)?;
-        link.check()?;
+        match link.connect().and_then(|mut connection| check(&link, &mut connection)) {
+            Err(trouble) if trouble.is_lasting => return Err(io::Error::other(trouble.text)),
+            Ok(Some(max_memory)) if max_memory / 2 < options.max_size => log::warn!(
+                "the backplane's maxmemory is less than twice --backplane-max-size; publishes fail while it is full"
+            ),
+            _ => {}
+        }
         let node = RandomState::new().hash_one(std::process::id());
         Ok(Self { link, node, state: Mutex::default(), has_work: Condvar::new(), is_warm: false.into() })
     }
@@ -110,7 +121,7 @@ impl Backplane {
         threads.push(sys::spawn_without_signals("tmq-writer", move || writer::run(for_writer.server()))?);
         threads
             .push(sys::spawn_without_signals("tmq-follower", move || follower::run(for_follower.server(), replica))?);
-        while !self.is_warm.load(SeqCst) && !self.state().is_in_trouble && !server.stopping.load(SeqCst) {
+        while !self.is_warm.load(SeqCst) && self.state().trouble.is_none() && !server.stopping.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(1));
         }
         Ok(())
@@ -138,12 +149,22 @@ impl Backplane {
         self.has_work.notify_one();
     }
 
-    fn note_trouble(&self, server: &Shared, trouble: impl std::fmt::Display) {
+    /// A backplane that was away at the start is checked when it comes. A node that works is not stopped by a check.
+    fn connect(&self) -> Result<Connection, Trouble> {
+        let mut connection = self.link.connect()?;
+        if !self.is_warm.load(SeqCst) {
+            check(&self.link, &mut connection)?;
+        }
+        Ok(connection)
+    }
+
+    fn note_trouble(&self, server: &Shared, trouble: Trouble) {
         let mut state = self.state();
         state.healthy_until = None;
         state.queue.drain(..).for_each(|(ticket, _)| ticket.answer(server, Err(away())));
-        if !std::mem::replace(&mut state.is_in_trouble, true) {
-            log_limited!(Error, "the backplane at {} is unavailable: {trouble}", self.link);
+        if state.trouble.as_ref().is_none_or(|logged| trouble.is_lasting && *logged != trouble.text) {
+            log_limited!(Error, "the backplane is unavailable: {}", trouble.text);
+            state.trouble = Some(trouble.text);
         }
     }
 
@@ -157,7 +178,7 @@ impl Backplane {
         if now < sent.due {
             state.healthy_until = Some(now + PATIENCE + 2 * HEARTBEAT);
             self.is_warm.store(true, SeqCst);
-            if std::mem::take(&mut state.is_in_trouble) {
+            if state.trouble.take().is_some() {
                 log_limited!(Info, "the backplane at {} is available", self.link);
             }
         }
@@ -167,10 +188,12 @@ impl Backplane {
 
 /// Runs `work` on one connection after another, until the server has stopped. `work` says when it has
 /// got anywhere. A connection that did is replaced at once, and that alone is no trouble.
-fn stay_connected(server: &Shared, mut work: impl FnMut(Connection, &str, &mut bool) -> RedisResult<()>) {
+fn stay_connected(server: &Shared, mut work: impl FnMut(Connection, &mut bool) -> RedisResult<()>) {
     while let Some(backplane) = while_needed(server) {
         let mut has_worked = false;
-        let outcome = backplane.link.connect().and_then(|(connection, run)| work(connection, &run, &mut has_worked));
+        let outcome = backplane.connect().and_then(|connection| {
+            work(connection, &mut has_worked).map_err(|error| Trouble::from(error).at("--backplane", &backplane.link))
+        });
         if let (Err(error), false, Some(_)) = (outcome, has_worked, while_needed(server)) {
             backplane.note_trouble(server, error);
             std::thread::sleep(RETRY);

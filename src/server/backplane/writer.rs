@@ -18,23 +18,28 @@ struct Writer<'a> {
     backplane: &'a Backplane,
     script: Script,
     entries: u64,
-    /// The run of Redis that it last wrote to.
-    run: Option<String>,
+    /// The run of Redis that it last wrote to, and the id at which that entry ended. Both are empty at first.
+    last_written: (String, String),
 }
 
 pub(super) fn run(server: &Shared) {
     let Some(backplane) = while_needed(server) else { return };
-    let mut writer =
-        Writer { server, backplane, script: Script::new(include_str!("append.lua")), entries: 0, run: None };
-    stay_connected(server, |connection, run, has_worked| writer.write(connection, run, has_worked));
+    let mut writer = Writer {
+        server,
+        backplane,
+        script: Script::new(include_str!("append.lua")),
+        entries: 0,
+        last_written: Default::default(),
+    };
+    stay_connected(server, |connection, has_worked| writer.write(connection, has_worked));
 }
 
 impl Writer<'_> {
-    fn write(&mut self, mut connection: Connection, run: &str, has_worked: &mut bool) -> RedisResult<()> {
+    fn write(&mut self, mut connection: Connection, has_worked: &mut bool) -> RedisResult<()> {
         let mut pause = Duration::ZERO;
         while while_needed(self.server).is_some() {
             let batch = self.gather(std::mem::replace(&mut pause, HEARTBEAT));
-            self.append(&mut connection, run, &batch).inspect_err(|error| {
+            self.append(&mut connection, &batch).inspect_err(|error| {
                 let failure = error.code().map_or_else(in_doubt, |code| {
                     log_limited!(Error, "the backplane refuses to store: {error}");
                     Status::Unavailable.because(format_args!("the backplane refuses to store, and says {code}"))
@@ -68,16 +73,15 @@ impl Writer<'_> {
         all
     }
 
-    fn append(&mut self, connection: &mut Connection, run: &str, batch: &Batch) -> RedisResult<()> {
+    fn append(&mut self, connection: &mut Connection, batch: &Batch) -> RedisResult<()> {
         let Shared { engine, options, .. } = self.server;
         let mut call = self.script.key(&self.backplane.link.keys);
         call.arg(entry::VERSION).arg(format!("{:x} {}", self.backplane.node, self.entries));
-        call.arg(batch.messages).arg(&batch.bytes).arg(run);
-        // Its clients may hold cursors from the other run, which only a break after them makes a gap.
-        call.arg(self.run.as_ref().is_some_and(|earlier| earlier != run)).arg(entry::id(engine.latest()));
+        call.arg(batch.messages).arg(&batch.bytes).arg(&self.last_written);
+        // In this order, because the follower declares a loss before it moves past it.
+        call.arg(entry::id(engine.latest())).arg(entry::id(engine.lost_before()));
         let max_age = engine.config().max_age.saturating_add(GRACE).as_millis().min(1 << 40) as u64;
-        call.arg(options.backplane.max_size).arg(max_age).invoke::<()>(connection)?;
-        self.run = Some(run.into());
+        self.last_written = call.arg(options.backplane.max_size).arg(max_age).invoke(connection)?;
         Ok(())
     }
 }
