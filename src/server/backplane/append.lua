@@ -20,7 +20,8 @@ local function is_before(one, other)
 end
 
 -- Asked here, because a proxy can move a node's connection to another server without closing it.
-local run = string.match(redis.call('INFO', 'server'), '\nrun_id:(%w+)')
+local server = redis.call('INFO', 'server')
+local run = string.match(server, 'run_id:(%w+)', string.find(server, '\nrun_id:', 1, true) + 1)
 local known = redis.call('HMGET', state, 'end', 'run', 'bytes', 'checked_bytes', 'checked_ms', 'break')
 local last, bytes = known[1] or '0-0', tonumber(known[3] or 0)
 local clock = redis.call('TIME')
