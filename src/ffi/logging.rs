@@ -60,7 +60,16 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// Drops the line if standard error is full, because the caller may be an event loop.
 fn write_without_sigpipe(line: &str) {
+    let _in_turn = io::stderr().lock();
+    let mut room = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
+    // SAFETY: the pointer is to one `pollfd`.
+    if unsafe { libc::poll(&mut room, 1, 0) } == 0 {
+        #[cfg(feature = "server")]
+        crate::server::DROPPED_LOG_LINES.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        return;
+    }
     let (mut pipe, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is initialised by the call that first takes it.
     unsafe {

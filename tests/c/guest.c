@@ -20,6 +20,10 @@ static void in_the_child(tmq_engine *inherited, tmq_subscription *subscription, 
     own = new_engine();
     OK(tmq_subscribe(own, "a", 1, count, &calls, &subscription));
     push(own, "a", "x");
+    /* Nor does a full pipe hold up the caller. */
+    CHECK(pipe(ends) == 0 && dup2(ends[1], 2) == 2);
+    alarm(60);
+    for (int n = 0; n < 100000; n++) tmq_log_error("more than a pipe holds");
     tmq_unsubscribe(subscription), tmq_engine_free(own);
     _exit(calls == 2 ? 0 : 1);
 }
