@@ -169,7 +169,7 @@ fn a_connection_ends_when_its_token_does() {
     assert_eq!(renewed.call(&["AUTH", &token("--subscribe a")]), "OK");
     redis.call(&["SUBSCRIBE", "a"]);
     poll.http("GET", &format!("/channels/a?wait=3600&token={brief}"), "", b"").is_error(401, "expired");
-    assert!(socket.close_code() == 1008 && stream.client.is_closed() && redis.is_closed());
+    assert!(socket.close_code() == 1008 && stream.rest().is_empty() && redis.is_closed());
     assert_eq!(server.connect().call(&["AUTH", &brief]), "-NOAUTH the token has expired");
     assert_eq!(renewed.call(&["PING"]), "PONG");
 }

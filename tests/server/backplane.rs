@@ -161,7 +161,10 @@ fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
         cut_off.web().http("POST", "/channels/a", "", b"refused").is_error(503, "backplane");
         let ahead = push(&other, "missed");
         cut_off.get(&format!("/channels/a?since={ahead}")).is_error(503, "has not reached");
-        assert!(cut_off.web().events(&format!("channel=a&since={ahead}"), "").client.is_closed());
+        let mut early = cut_off.web();
+        let response = early.http("GET", &format!("/events?channel=a&since={ahead}"), "", b"");
+        let put_off = EventStream::new(early, &response).rest();
+        assert!(put_off.starts_with(": this node has not reached") && !put_off.contains("\n\n"), "{put_off}");
         relay.set(Mode::Pass);
         assert_eq!((subscriber.payload(), stream.data()), (b"missed".into(), "missed".into()), "{mode:?}");
         await_health(&cut_off, 200);

@@ -41,6 +41,44 @@ fn a_stream_that_had_no_message_resumes_and_the_header_beats_the_url() {
 }
 
 #[test]
+fn an_id_in_the_query_beats_since_and_the_header_beats_both() {
+    let server = Server::with_http("");
+    let [first, second, _] = ["1", "2", "3"].map(|data| server.post("a", data));
+    for (query, header, next) in [
+        (format!("lastEventId={first}&since=0"), "", "2"),
+        (format!("since=0&lastEventID={first}"), "", "2"),
+        ("since=0&lastEventId=".into(), "", "1"),
+        (format!("lastEventId={first}"), &second, "3"),
+    ] {
+        assert_eq!(server.web().events(&format!("channel=a&{query}"), header).data(), next, "{query}");
+    }
+}
+
+#[test]
+fn events_of_every_length_arrive_in_chunks_or_for_http_1_0_without_and_the_body_ends_in_order() {
+    let server = Server::with_http("--threads 1");
+    let open = |(query, version)| {
+        let mut client = server.web();
+        client.send(format!("GET /events?channel=a{query} HTTP/{version}\r\nHost: localhost\r\n\r\n"));
+        let response = client.response();
+        assert_eq!(response.header("Transfer-Encoding"), (version == "1.1").then_some("chunked"));
+        (query, EventStream::new(client, &response))
+    };
+    let queries = ["", "&format=json", "&channel=b"];
+    let mut streams: Vec<_> = queries.into_iter().flat_map(|it| [(it, "1.0"), (it, "1.1")]).map(open).collect();
+    let mut publisher = server.connect();
+    for len in (0..260).chain(3980..4100).chain([70_000]) {
+        let data = ["x", "\n"][len % 2].repeat(len);
+        publisher.call(&["PUBLISH", "a", &data]);
+        for (query, stream) in &mut streams {
+            assert_eq!(if query.is_empty() { stream.data() } else { string(&stream.json("")["data"]) }, data);
+        }
+    }
+    server.signal("TERM");
+    streams.iter_mut().for_each(|(_, stream)| assert!(!stream.rest().contains("\"data\"")));
+}
+
+#[test]
 fn a_pattern_comes_back_with_a_gap_and_its_channels_exactly() {
     let server = Server::with_http("");
     for query in ["pattern=p*", "pattern=p*&channel=a", "pattern=p*&channel=a&channel=b"] {
@@ -83,8 +121,8 @@ fn behind_nginx_events_come_at_once_and_an_idle_stream_stays_open() {
     eventually("nginx listens", || TcpStream::connect(address).is_ok());
     let mut client = Client::connect(address);
     client.send("GET /events?channel=a HTTP/1.0\r\n\r\n");
-    assert_eq!(client.response().status, 200);
-    let mut stream = EventStream { client, last_id: String::new() };
+    let response = client.response();
+    let mut stream = EventStream::new(client, &response);
     // Three seconds of them, and far too few bytes to fill a buffer before the test gives up.
     (0..16).for_each(|_| assert_eq!(stream.block(), None));
     server.post("a", "through");

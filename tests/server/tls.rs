@@ -42,7 +42,7 @@ fn large_and_small_messages_reach_clients_that_pause() {
     publisher.stdin.take().unwrap().write_all(sent[..1999].join("\n").as_bytes()).unwrap();
     assert!(publisher.wait().unwrap().success());
     succeed(curl(&server, &cert, "/channels/a").args(["-d", &sent[1999]]));
-    let (mut by_redis, mut by_curl) = (by_redis.skip(2).step_by(3), by_curl.filter(|line| line.starts_with("data")));
+    let (mut by_redis, mut by_curl) = (by_redis.skip(2).step_by(3), by_curl.filter(|line| line.contains("cursor")));
     for expected in sent {
         assert!(by_redis.next().unwrap() == expected && by_sub.next().unwrap() == expected);
         assert!(by_curl.next().unwrap().ends_with(&format!(":\"{expected}\"}}")));

@@ -4,7 +4,7 @@
 use crate::server::{Client, Server};
 use crate::support::text;
 use serde_json::Value;
-use std::io::{BufRead, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::net::{SocketAddr, TcpStream};
 use tungstenite::{Message, WebSocket};
 
@@ -55,30 +55,69 @@ pub struct ServerEvent {
     pub data: String,
 }
 
+/// A response's body, without the framing of its chunks.
+struct Body {
+    client: Client,
+    /// What is left of this chunk. `None` for a body that is not chunked.
+    left: Option<usize>,
+}
+
+impl Read for Body {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let (from, mut line) = (&mut self.client.0, String::new());
+        let Some(left) = &mut self.left else { return from.read(buffer) };
+        if *left == 0 {
+            from.read_line(&mut line)?;
+            *left = usize::from_str_radix(line.strip_suffix("\r\n").expect("the last chunk is missing"), 16).unwrap();
+        }
+        let len = from.take(*left as u64).read(buffer)?;
+        *left -= len;
+        if *left == 0 {
+            line.clear();
+            from.read_line(&mut line)?;
+            assert_eq!(line, "\r\n");
+        }
+        Ok(len)
+    }
+}
+
 pub struct EventStream {
-    pub client: Client,
+    body: BufReader<Body>,
     /// What a browser would come back with.
     pub last_id: String,
 }
 
 impl EventStream {
-    /// Reads up to the next empty line.
+    /// For a client that has read `response`.
+    #[track_caller]
+    pub fn new(client: Client, response: &Response) -> Self {
+        assert_eq!(response.header("Content-Type"), Some("text/event-stream"), "{}", text(&response.body));
+        let left = response.header("Transfer-Encoding").map(|_| 0);
+        Self { body: BufReader::new(Body { client, left }), last_id: String::new() }
+    }
+
+    /// Reads the next event, or returns `None` for a heartbeat.
     pub fn block(&mut self) -> Option<ServerEvent> {
         let (mut name, mut data, mut line) = (String::new(), Vec::new(), String::new());
         loop {
             line.clear();
-            assert!(
-                self.client.0.read_line(&mut line).unwrap() > 0 && !line.contains('\r'),
-                "the stream ended: {line:?}"
-            );
+            assert!(self.body.read_line(&mut line).unwrap() > 0 && !line.contains('\r'), "the stream ended: {line:?}");
             match line.trim_end_matches('\n').split_once(": ") {
                 Some(("id", id)) => self.last_id = id.into(),
                 Some(("event", event)) => name = event.into(),
                 Some(("data", more)) => data.push(more.to_string()),
-                _ if line == "\n" => return (!data.is_empty()).then(|| ServerEvent { name, data: data.join("\n") }),
+                _ if line == "\n" => {
+                    assert!(!data.is_empty(), "some clients forget an id that has no data, and others show it");
+                    return (name != "heartbeat").then(|| ServerEvent { name, data: data.join("\n") });
+                }
                 _ => assert!(line.starts_with(':') || line.starts_with("retry: "), "{line:?}"),
             }
         }
+    }
+
+    /// All that comes until the server ends the stream.
+    pub fn rest(&mut self) -> String {
+        std::io::read_to_string(&mut self.body).unwrap()
     }
 
     pub fn event(&mut self) -> ServerEvent {
@@ -154,8 +193,7 @@ impl Client {
     pub fn events(mut self, query: &str, last_id: &str) -> EventStream {
         let headers = if last_id.is_empty() { String::new() } else { format!("Last-Event-ID: {last_id}\r\n") };
         let response = self.http("GET", &format!("/events?{query}"), &headers, b"");
-        assert_eq!(response.header("Content-Type"), Some("text/event-stream"), "{}", text(&response.body));
-        let mut stream = EventStream { client: self, last_id: last_id.into() };
+        let mut stream = EventStream::new(self, &response);
         assert_eq!(stream.block(), None);
         stream
     }

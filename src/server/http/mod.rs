@@ -1,6 +1,8 @@
 //! HTTP: publishing, long polls, Server-Sent Events, WebSocket, and the console.
 
 mod channels;
+mod chunked;
+mod event_format;
 mod events;
 mod origin;
 mod pages;
@@ -9,7 +11,7 @@ mod response;
 mod stamper;
 pub(super) mod websocket;
 
-pub(super) use events::EventFormat;
+pub(super) use event_format::EventFormat;
 pub(super) use origin::{parse_host, parse_origin};
 pub(super) use response::Responder;
 pub(super) use stamper::Stamper;

@@ -19,6 +19,7 @@ pub(in crate::server) struct Head<'a> {
     pub(super) method: &'a str,
     pub(super) path: &'a str,
     pub(super) query: &'a str,
+    pub(super) is_1_1: bool,
     pub(super) keep_alive: bool,
     pub(super) expects_continue: bool,
     pub(super) wants_websocket: bool,
@@ -75,7 +76,8 @@ pub(in crate::server) fn parse_head(input: &[u8], searched: usize) -> Outcome<Op
 }
 
 fn read_head<'a>(request: &httparse::Request<'_, 'a>, len: usize) -> Outcome<Head<'a>> {
-    let mut head = Head { len, method: request.method.unwrap_or_default(), ..Head::default() };
+    let is_1_1 = request.version == Some(1);
+    let mut head = Head { len, is_1_1, method: request.method.unwrap_or_default(), ..Head::default() };
     let (mut length, mut coding, mut expect, mut upgrade) = ("", "", "", "");
     let (mut close, mut keep_alive, mut upgrading) = (false, false, false);
     for header in request.headers.iter() {
@@ -112,7 +114,6 @@ fn read_head<'a>(request: &httparse::Request<'_, 'a>, len: usize) -> Outcome<Hea
             upgrading |= has_token(connection, "upgrade");
         }
     }
-    let is_1_1 = request.version == Some(1);
     let mut target = request.path.unwrap_or_default();
     if let Some(rest) = target.strip_prefix("http://").or(target.strip_prefix("https://")) {
         (head.host, target) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));

@@ -4,6 +4,7 @@
 //! connection to the next. Events are still encoded once. They carry marks, in bytes that UTF-8 never
 //! has, and each connection replaces the marks as it writes.
 
+use super::EventFormat;
 use crate::server::backlog::replay_token;
 use crate::{Timestamp, Token};
 use std::io::IoSlice;
@@ -11,8 +12,8 @@ use std::io::IoSlice;
 /// Sets a channel's cursor. Its token and the cursor follow.
 const SET: u8 = 0xFF;
 const SET_LEN: usize = 17;
-/// Stands for the line with the id.
-pub(super) const ID: u8 = 0xFE;
+/// Stands for the end of an event: the line with the id, and the empty line.
+pub(super) const END: u8 = 0xFE;
 pub(super) const SEPARATOR: u8 = b'.';
 /// Digits in a cursor until the year 2286.
 const WIDTH: usize = 19;
@@ -29,14 +30,19 @@ pub(super) fn mark_cursor(to: &mut Vec<u8>, token: Token, cursor: Timestamp) {
 pub(in crate::server) struct Stamper {
     /// Each channel's token in the loop's feeds, once it is live.
     pub(super) tokens: Vec<Token>,
-    line: Vec<u8>,
+    /// What `END` stands for, and where its first cursor is.
+    end: Vec<u8>,
+    first: usize,
     pub(in crate::server) stamped: Vec<u8>,
 }
 
 impl Stamper {
-    pub(super) fn new(channels: usize) -> Self {
+    pub(super) fn new(channels: usize, format: EventFormat) -> Self {
         let cursors = vec![[b'0'; WIDTH]; channels].join(&SEPARATOR);
-        Self { tokens: Vec::new(), line: [PREFIX, &cursors, b"\n"].concat(), stamped: Vec::new() }
+        let mut end = Vec::new();
+        format.chunk(&mut end, cursors.len(), |to| to.extend_from_slice(&[PREFIX, &cursors, b"\n\n"].concat()));
+        let first = memchr::memmem::find(&end, PREFIX).unwrap_or(0) + PREFIX.len();
+        Self { tokens: Vec::new(), end, first, stamped: Vec::new() }
     }
 
     /// Returns how many bytes it took.
@@ -63,13 +69,13 @@ impl Stamper {
                     self.set(Token(u64::from_le_bytes(token) as usize), u64::from_le_bytes(cursor));
                     SET_LEN
                 }
-                [ID, ..] => {
-                    self.stamped.extend_from_slice(&self.line);
+                [END, ..] => {
+                    self.stamped.extend_from_slice(&self.end);
                     1
                 }
                 _ => {
                     let text = &rest[..rest.len().min(MAX_STAMPED)];
-                    let len = memchr::memchr2(SET, ID, text).unwrap_or(text.len());
+                    let len = memchr::memchr2(SET, END, text).unwrap_or(text.len());
                     self.stamped.extend_from_slice(&text[..len]);
                     len
                 }
@@ -82,7 +88,7 @@ impl Stamper {
     fn set(&mut self, token: Token, cursor: Timestamp) {
         // Turning a place into its replay token is its own inverse.
         let place = self.tokens.iter().position(|&own| own == token).unwrap_or(replay_token(token.0).0);
-        let field = &mut self.line[PREFIX.len() + place * (WIDTH + 1)..][..WIDTH];
+        let field = &mut self.end[self.first + place * (WIDTH + 1)..][..WIDTH];
         let mut digits = itoa::Buffer::new();
         // A later cursor is in the future, and so is this one.
         let digits = digits.format(cursor.min(10u64.pow(WIDTH as u32) - 1)).as_bytes();
