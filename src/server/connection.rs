@@ -39,7 +39,7 @@ pub(super) struct Connection {
     /// Whether this node has caught up with the backplane since the last input, if it has tried.
     pub(super) has_caught_up: Option<bool>,
     /// By `Timer`.
-    pub(super) deadlines: [Option<Instant>; 3],
+    pub(super) deadlines: [Option<Instant>; 4],
     /// What its buffers were last counted as, in the loop's budget.
     pub(super) held: Held,
     pub(super) opened: Instant,
@@ -55,6 +55,8 @@ pub(super) enum Timer {
     /// The end of its token, or of its time to authenticate.
     Expiry,
     Errand,
+    /// When to look whether its peer still acknowledges what is written.
+    Liveness,
 }
 
 /// Bytes in buffers that are one connection's alone.
@@ -100,7 +102,7 @@ impl Connection {
             wait: None,
             errand: None,
             has_caught_up: None,
-            deadlines: [None; 3],
+            deadlines: [None; 4],
             held: Held::default(),
             opened: now,
             active: now,

@@ -21,6 +21,7 @@ mod http;
 mod janus;
 mod json;
 mod listener;
+mod liveness;
 mod log_queue;
 mod memory_limit;
 mod options;

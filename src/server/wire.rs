@@ -1,11 +1,13 @@
 //! A socket, and what must be done to shared bytes before they go on it.
 
 use super::http::Stamper;
+use super::liveness;
 use super::tls::Tls;
 use socket2::{SockAddr, Socket};
 use std::io::{self, IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 pub(super) struct Wire {
     pub(super) socket: Socket,
@@ -106,6 +108,17 @@ impl Wire {
     pub(super) fn end(&mut self) -> io::Result<()> {
         self.tls.iter_mut().for_each(|tls| tls.say_goodbye());
         self.flush().and_then(|()| self.socket.shutdown(Shutdown::Write))
+    }
+
+    /// Breaks the connection if its peer has answered nothing for `silence`. The loop then finds it closed.
+    pub(super) fn break_if_vanished(&self, silence: Duration) -> bool {
+        let has_vanished = liveness::has_vanished(&self.socket, silence);
+        if has_vanished {
+            // Closing then frees what the kernel still holds for the peer.
+            let _ = self.socket.set_linger(Some(Duration::ZERO));
+            let _ = self.socket.shutdown(Shutdown::Both);
+        }
+        has_vanished
     }
 
     pub(super) fn peer(&self) -> String {

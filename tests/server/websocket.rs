@@ -4,7 +4,9 @@ use crate::server::*;
 use crate::support::*;
 use crate::web::*;
 use serde_json::json;
+use socket2::{SockFilter, SockRef};
 use std::io::Write;
+use std::time::{Duration, Instant};
 use tungstenite::Message;
 use tungstenite::protocol::frame::Frame;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
@@ -161,4 +163,29 @@ fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_histor
         }
         (0..COUNT).for_each(|n| _ = server.post("a", payload(n)));
     });
+}
+
+#[test]
+fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_read_stay() {
+    let server = Server::with_http("--heartbeat 1s");
+    let [mut idle, mut stalled, mut vanishing] = ["idle", "big", "a"].map(|channel| {
+        let mut socket = server.web().websocket("");
+        socket.call(json!({ "type": "subscribe", "channel": channel }));
+        socket
+    });
+    server.post("big", "x".repeat(10 << 20));
+    server.post("a", "heard");
+    assert_eq!(vanishing.next()["data"], "heard");
+    let drop_every_packet = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+    SockRef::from(vanishing.0.get_ref()).attach_filter(&[drop_every_packet]).unwrap();
+    let (vanished, mut admin) = (Instant::now(), server.connect());
+    let listed = format!(" addr={} ", vanishing.0.get_ref().local_addr().unwrap());
+    assert!(admin.call(&["CLIENT", "LIST"]).contains(&listed));
+    eventually("it is closed", || !admin.call(&["CLIENT", "LIST"]).contains(&listed));
+    // The rest is for a busy machine.
+    assert!(vanished.elapsed() < Duration::from_secs(3 + 3), "{:?}", vanished.elapsed());
+    std::thread::sleep(Duration::from_secs(1));
+    server.post("idle", "still here");
+    assert_eq!((string(&idle.next()["data"]), string(&stalled.next()["data"]).len()), ("still here".into(), 10 << 20));
+    assert_eq!(stalled.call(json!({ "type": "unsubscribe", "channel": "big" }))["type"], "unsubscribed");
 }

@@ -114,6 +114,11 @@ impl<'a> Client<'a> {
         self.connections[self.key].written.elapsed()
     }
 
+    /// Ends the connection if its peer has acknowledged nothing for `silence`.
+    pub(super) fn close_if_vanished(&mut self, silence: Duration) {
+        self.closing |= self.connections[self.key].wire.break_if_vanished(silence);
+    }
+
     pub(super) fn set_alarm(&mut self, after: Option<Duration>) {
         self.turn.alarm = Some(after.and_then(|after| Instant::now().checked_add(after)));
     }

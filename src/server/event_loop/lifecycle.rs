@@ -7,6 +7,7 @@ use crate::server::connection::{Connection, Held, Phase, Timer};
 use crate::server::failure::{Failure, Status};
 use crate::server::fanout::Loss;
 use crate::server::listener::{Acceptor, Arrival};
+use crate::server::liveness::{LONGEST_SILENCE, LOOK_AFTER};
 use crate::server::protocol::Cue;
 use crate::server::shared::Mail;
 use crate::server::wire::{Quiet, Wire};
@@ -35,6 +36,12 @@ impl EventLoop {
                     self.dismiss(key, Some(&Status::Unauthenticated.because(cause)));
                 }
                 (Timer::Errand, ..) => self.end_errand(key, None, &Err(backplane::in_doubt())),
+                (Timer::Liveness, ..) => {
+                    let wire = &connection.wire;
+                    if sys::has_unacknowledged(&wire.socket) && !wire.break_if_vanished(LONGEST_SILENCE) {
+                        self.set_deadline(key, timer, Some(self.now + LOOK_AFTER));
+                    }
+                }
                 (_, Phase::Open, _) => self.interrupt(key, Cue::Alarm),
                 (_, Phase::Lingering, Stage::Closing(_)) => self.linger(key),
                 // A slow link is still taking a long reply.
@@ -160,8 +167,9 @@ impl EventLoop {
 
     /// The connection must have begun closing.
     pub(super) fn close(&mut self, key: usize) {
-        self.set_deadline(key, Timer::Alarm, None);
-        self.set_deadline(key, Timer::Errand, None);
+        for timer in [Timer::Alarm, Timer::Errand, Timer::Liveness] {
+            self.set_deadline(key, timer, None);
+        }
         let connection = self.connections.remove(key);
         self.errands.out -= usize::from(connection.errand.is_some());
         self.budget.replace(key, connection.held, Held::default());

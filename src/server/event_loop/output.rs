@@ -1,7 +1,8 @@
 //! Encoding what is new, and the sweep that writes it.
 
 use super::EventLoop;
-use crate::server::connection::{Held, Phase};
+use crate::server::connection::{Held, Phase, Timer};
+use crate::server::liveness::LOOK_AFTER;
 use crate::server::protocol::Cue;
 
 /// Input is looked at again after this many writes, or this many bytes written.
@@ -100,6 +101,10 @@ impl EventLoop {
             connection.written = self.now;
             self.server.counters[self.index].bytes_out.add(written);
         }
+        if written > 0 && connection.deadlines[Timer::Liveness as usize].is_none() {
+            self.set_deadline(key, Timer::Liveness, Some(self.now + LOOK_AFTER));
+        }
+        let connection = &mut self.connections[key];
         if connection.awaits_drain && self.fanout.reply_lag(key) == 0 {
             connection.awaits_drain = false;
             self.drained.push_back(key);

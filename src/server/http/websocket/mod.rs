@@ -265,6 +265,8 @@ fn fail(client: &mut Client<'_>, failure: &Failure) {
 fn beat(client: &mut Client<'_>) {
     let interval = client.server.options.heartbeat;
     client.set_alarm(Some(interval));
+    // This is looked at once in each interval, so a peer is gone within three.
+    client.close_if_vanished(2 * interval);
     let channels = client.topics(|topic| matches!(topic, Topic::Channel(_)));
     let fresh = |name: &Vec<u8>| Some((String::from_utf8_lossy(name).into(), client.cursor(name)?.to_string().into()));
     let cursors: serde_json::Map<_, _> = channels.iter().filter_map(fresh).collect();
