@@ -158,6 +158,8 @@ fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
         relay.set(mode);
         assert!(cut_off.connect().call(&["PUBLISH", "b", "x"]).starts_with("-TRYAGAIN the backplane"));
         await_health(&cut_off, 503);
+        let health = |node: &Server| node.web().http("OPTIONS", "/healthz", "", b"").status;
+        assert_eq!((health(&cut_off), health(&other)), (503, 204));
         cut_off.web().http("POST", "/channels/a", "", b"refused").is_error(503, "backplane");
         let ahead = push(&other, "missed");
         cut_off.get(&format!("/channels/a?since={ahead}")).is_error(503, "has not reached");

@@ -5,6 +5,7 @@ use crate::support::*;
 use crate::web::*;
 use serde_json::json;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 #[test]
 fn a_post_is_polled_back_as_text_or_base64() {
@@ -145,6 +146,82 @@ fn other_origins_are_refused_unless_they_are_named() {
     let preflight = server.web().http("OPTIONS", "/events?channel=a", "Origin: https://app.example\r\n", b"");
     assert_eq!((preflight.status, preflight.header("Access-Control-Allow-Origin")), (204, Some("https://app.example")));
     assert!(preflight.header("Access-Control-Allow-Headers").unwrap().contains("Last-Event-ID"));
+}
+
+#[test]
+fn an_allowed_origin_may_send_any_header_and_a_named_one_cookies_too() {
+    let server = Server::with_http("--allow-origin https://app.example --allow-origin *");
+    for (origin, credentials) in [("https://app.example", Some("true")), ("https://other.example", None), ("*", None)] {
+        let ask = |method, target, names: &str| {
+            let headers = format!("Origin: {origin}\r\nAccess-Control-Request-Headers: {names}\r\n");
+            let response = server.web().http(method, target, &headers, b"");
+            assert_eq!(response.header("Access-Control-Allow-Origin"), Some(origin));
+            assert_eq!(response.header("Access-Control-Allow-Credentials"), credentials);
+            response
+        };
+        let preflight = ask("OPTIONS", "/channels/a", "baggage,traceparent");
+        assert_eq!(preflight.header("Access-Control-Allow-Headers"), Some("baggage,traceparent"));
+        ask("OPTIONS", "/channels/a", "a: b").is_error(400, "header names");
+        assert_eq!([ask("POST", "/channels/a", "").status, ask("GET", "/events?channel=a", "").status], [200; 2]);
+    }
+}
+
+#[test]
+fn a_page_behind_a_proxy_that_changes_the_host_is_told_what_to_set() {
+    let server = Server::with_http("");
+    let ask = |origin, host| server.web().http("GET", "/ws", &format!("Origin: {origin}\r\nHost: {host}\r\n"), b"");
+    for host in ["127.0.0.1:8080", "localhost"] {
+        ask("http://localhost:81", host).is_error(403, "proxy_set_header Host $http_host");
+    }
+    eventually("it is logged", || server.log().contains("proxy_set_header Host $http_host"));
+    for (origin, host) in [("http://localhost:81", "localhost:81"), ("https://localhost", "localhost:443")] {
+        ask(origin, host).is_error(426, "pass on Upgrade and Connection");
+    }
+}
+
+#[test]
+fn head_is_get_without_the_body() {
+    let server = Server::with_http("");
+    server.post("a", "x");
+    let mut client = server.web();
+    let mut head = |target| {
+        client.send(http_request("HEAD", target, "", b""));
+        client.head()
+    };
+    for target in ["/channels/a", "/channels/a?since=now&wait=0.01", "/channels/a?limit=0", "/events", "/tmq.js"] {
+        let (head, got) = (head(target), server.get(target));
+        assert_eq!((head.status, head.header("Content-Length")), (got.status, got.header("Content-Length")));
+    }
+    assert_eq!(head("/events?channel=a&since=0").header("Content-Type"), Some("text/event-stream"));
+    assert!(client.is_closed());
+}
+
+#[test]
+fn between_requests_only_the_idle_timeout_closes_a_connection() {
+    let secret = "a-secret-that-has-at-least-32-bytes";
+    let token = succeed(tmq().args(["token", "--admin", "--expires", "4s", "--jwt-secret", secret]));
+    let with_token = format!("/metrics?token={}", token.trim());
+    std::thread::scope(|scope| {
+        for (flags, target) in [
+            (format!("--jwt-secret {secret}"), &*with_token),
+            (String::new(), "/tmq.js"),
+            ("--public open.*".into(), "/tmq.js"),
+            ("--password sesame".into(), "/healthz"),
+        ] {
+            scope.spawn(move || {
+                let server = Server::with_http(&format!("{flags} --request-timeout 2s --idle-timeout 5s"));
+                let (mut client, asked) = (server.web(), Instant::now());
+                let response = client.http("GET", target, "", b"");
+                assert_eq!((response.status, response.header("Connection")), (200, Some("keep-alive")), "{flags}");
+                assert!(client.is_closed() && asked.elapsed() >= Duration::from_secs(5), "{flags}");
+            });
+        }
+        // The deadline for clients without credentials is back with the next request.
+        let server = Server::with_http("--public open.* --request-timeout 2s");
+        let mut client = server.web();
+        assert_eq!(client.http("GET", "/tmq.js", "", b"").status, 200);
+        assert_eq!(client.websocket("").close_code(), 1008);
+    });
 }
 
 #[test]

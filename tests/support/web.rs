@@ -170,13 +170,19 @@ impl Socket {
 }
 
 impl Client {
+    /// Reads a response up to its body.
     #[track_caller]
-    pub fn response(&mut self) -> Response {
+    pub fn head(&mut self) -> Response {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
             assert!(self.0.read_line(&mut head).unwrap() > 0, "closed after {head:?}");
         }
-        let mut response = Response { status: head[9..12].parse().unwrap(), head, body: Vec::new() };
+        Response { status: head[9..12].parse().unwrap(), head, body: Vec::new() }
+    }
+
+    #[track_caller]
+    pub fn response(&mut self) -> Response {
+        let mut response = self.head();
         response.body.resize(response.header("Content-Length").map_or(0, |len| len.parse().unwrap()), 0);
         self.0.read_exact(&mut response.body).unwrap();
         response

@@ -32,10 +32,19 @@ impl Client<'_> {
             return Err(self.deny("keep its subscription to", topic.bytes()));
         }
         if !Arc::ptr_eq(&rights, current) {
-            self.turn.expiry = Some(rights.end(Instant::now(), self.server.options.request_timeout));
             self.connections[self.key].rights = rights;
+            self.restart_expiry();
         }
         Ok(())
+    }
+
+    /// Has the connection end with its token or, if it has no credentials, after `request_timeout`.
+    pub(in crate::server) fn restart_expiry(&mut self) {
+        self.turn.expiry = Some(self.rights().end(Instant::now(), self.server.options.request_timeout));
+    }
+
+    pub(in crate::server) fn clear_expiry(&mut self) {
+        self.turn.expiry = Some(None);
     }
 
     #[cold]
@@ -124,7 +133,7 @@ impl Client<'_> {
     /// A client without credentials may stay, once it has found a public channel.
     fn welcome(&mut self) {
         if !self.rights().is_authenticated {
-            self.turn.expiry = Some(None);
+            self.clear_expiry();
         }
     }
 

@@ -44,6 +44,8 @@ impl Default for Session {
 fn answered(client: &mut Client<'_>, responder: &Responder) -> Session {
     client.closing |= !responder.keep_alive;
     client.set_alarm(Some(client.server.options.idle_timeout));
+    // Rights last for one request, so their end must not close a connection that a proxy keeps in its pool.
+    client.clear_expiry();
     Session::default()
 }
 
@@ -161,7 +163,11 @@ fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &mut Responder) ->
         origin::check_host(head, &client.server.options).map_err(|failure| client.count_refusal(failure))?;
     }
     if responder.origin.is_none() && pages::asset(head.path).is_none() {
-        origin::check_same(head).map_err(|failure| client.count_refusal(failure))?;
+        origin::check_same(head).map_err(|failure| {
+            // A browser shows neither the page nor its user why a WebSocket was refused.
+            log_limited!(Warn, "refused a page: {failure}");
+            client.count_refusal(failure)
+        })?;
     }
     // A proxy may send different users' requests over one connection, so each stands alone.
     let bearer = head.authorization.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
@@ -170,27 +176,33 @@ fn check(client: &mut Client<'_>, head: &Head<'_>, responder: &mut Responder) ->
     // A preflight has the URL's token, and must pass without it.
     let proof = proof.filter(|_| head.method != "OPTIONS");
     let authenticated = client.authenticate(proof.as_deref());
-    // Closing makes guessing cost connections, and spares a health check the deadline for strangers.
-    responder.keep_alive &= authenticated.is_ok() && !client.rights().are_none();
+    client.restart_expiry();
+    // Closing makes guessing cost connections.
+    responder.keep_alive &= authenticated.is_ok();
     authenticated
 }
 
 fn route(client: &mut Client<'_>, head: &Head<'_>, responder: &Responder, channel: Option<&[u8]>) -> Outcome<Session> {
     let methods = match head.path {
-        _ if channel.is_some() => "GET, POST, OPTIONS",
-        "/events" | "/ws" => "GET, OPTIONS",
-        path if pages::exists(path) => "GET, HEAD, OPTIONS",
+        _ if channel.is_some() => "GET, POST, HEAD, OPTIONS",
+        "/ws" => "GET, OPTIONS",
+        path if path == "/events" || pages::exists(path) => "GET, HEAD, OPTIONS",
         _ => return Err(Status::NotFound.because("there is no such path; try /, /channels/NAME, /events or /ws")),
     };
     match (head.method, head.path, channel) {
-        ("GET", _, Some(channel)) => return channels::poll(client, head, responder, channel),
-        ("GET", "/events", _) => return events::open(client, head, responder),
+        ("GET" | "HEAD", _, Some(channel)) => return channels::poll(client, head, responder, channel),
+        ("GET" | "HEAD", "/events", _) => return events::open(client, head, responder),
         ("GET", "/ws", _) => return websocket::open(client, head),
         ("GET" | "HEAD", path, _) if pages::exists(path) => pages::serve(client, responder, path)?,
-        ("OPTIONS", ..) => {
+        ("OPTIONS", path, _) => {
+            // HAProxy checks health with this method. A browser's preflight must pass, for its page to see the 503.
+            if path == "/healthz" && head.origin.is_empty() {
+                client.server.check_health()?;
+            }
+            let names = origin::allowed_headers(head)?;
             let headers = format!(
                 "Allow: {methods}\r\nAccess-Control-Allow-Methods: {methods}\r\nAccess-Control-Max-Age: 7200\r\n\
-                 Access-Control-Allow-Headers: Authorization, Cache-Control, Content-Type, Last-Event-ID\r\n\r\n"
+                 Access-Control-Allow-Headers: {names}\r\n\r\n"
             );
             responder.begin(client.out, Status::NoContent, &headers);
         }

@@ -26,6 +26,8 @@ pub(in crate::server) struct Head<'a> {
     pub(super) host: &'a str,
     pub(super) origin: &'a str,
     pub(super) fetch_site: &'a str,
+    /// What a preflight asks to be allowed.
+    pub(super) requested_headers: &'a str,
     pub(super) authorization: &'a str,
     pub(super) last_event_id: &'a str,
     pub(super) websocket_key: &'a str,
@@ -81,7 +83,7 @@ fn read_head<'a>(request: &httparse::Request<'_, 'a>, len: usize) -> Outcome<Hea
     let (mut length, mut coding, mut expect, mut upgrade) = ("", "", "", "");
     let (mut close, mut keep_alive, mut upgrading) = (false, false, false);
     for header in request.headers.iter() {
-        let mut lower = [0; 21];
+        let mut lower = [0; 30];
         let Some(name) = lower.get_mut(..header.name.len()) else { continue };
         name.copy_from_slice(header.name.as_bytes());
         name.make_ascii_lowercase();
@@ -90,6 +92,7 @@ fn read_head<'a>(request: &httparse::Request<'_, 'a>, len: usize) -> Outcome<Hea
             b"host" => &mut head.host,
             b"origin" => &mut head.origin,
             b"sec-fetch-site" => &mut head.fetch_site,
+            b"access-control-request-headers" => &mut head.requested_headers,
             b"authorization" => &mut head.authorization,
             b"last-event-id" => &mut head.last_event_id,
             b"sec-websocket-key" => &mut head.websocket_key,

@@ -1,5 +1,6 @@
 //! Responses.
 
+use super::origin::Allowed;
 use crate::Receipt;
 use crate::server::failure::{Failure, Status};
 use crate::server::json;
@@ -14,7 +15,7 @@ pub(in crate::server) struct Responder {
     pub(super) keep_alive: bool,
     pub(super) head_only: bool,
     /// The other origin that may read it.
-    pub(super) origin: Option<Box<str>>,
+    pub(super) origin: Option<Allowed>,
 }
 
 fn phrase(status: Status) -> &'static str {
@@ -46,8 +47,11 @@ impl Responder {
         let _ = write!(to, " {}\r\nDate: {}", phrase(status), httpdate::HttpDate::from(SystemTime::now()));
         to.extend_from_slice(b"\r\nCache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\nConnection: ");
         to.extend_from_slice(if self.keep_alive { b"keep-alive\r\n" } else { b"close\r\n" });
-        if let Some(origin) = &self.origin {
+        if let Some(Allowed { origin, is_named }) = &self.origin {
             let _ = write!(to, "Access-Control-Allow-Origin: {origin}\r\nVary: Origin\r\n");
+            if *is_named {
+                to.extend_from_slice(b"Access-Control-Allow-Credentials: true\r\n");
+            }
         }
         to.extend_from_slice(headers.as_bytes());
     }

@@ -68,7 +68,9 @@ struct OnlyId<'a> {
 
 pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>) -> Outcome<Session> {
     if !head.wants_websocket || head.websocket_version != "13" {
-        return Err(Status::UpgradeRequired.because("this path is for WebSocket, version 13"));
+        return Err(Status::UpgradeRequired.because(
+            "this path is for WebSocket, version 13; a proxy must use HTTP/1.1, and pass on Upgrade and Connection",
+        ));
     }
     client.check_any_right()?;
     if head.websocket_key.len() != 24 {
