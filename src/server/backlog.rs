@@ -30,6 +30,10 @@ impl Backlog {
         Self { reader: client.engine().reader(), places: HashMap::default(), added: 0 }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.places.len()
+    }
+
     pub(super) fn has(&self, channel: &[u8]) -> bool {
         self.reader.find(channel).is_some()
     }
