@@ -332,7 +332,7 @@ fn a_client_without_credentials_gets_small_limits_and_a_deadline() {
     let server = guarded("--public open.* --request-timeout 1s");
     let (mut listener, mut socket) = (server.subscriber("open.1"), server.web().websocket(""));
     let mut silent = [server.connect(), server.web()];
-    assert_eq!(socket.call(vec![0; 129].into())["status"], 429);
+    assert_eq!(socket.call(json!({ "type": "subscribe", "channel": "secret" }))["status"], 401);
     let mut restless = server.connect();
     eventually("asking does not put its deadline off", || {
         restless.0.get_mut().write_all(b"RESET\r\n").is_err() || restless.frame().is_none()

@@ -82,6 +82,54 @@ fn a_bad_request_gets_its_cause_and_the_socket_goes_on() {
 }
 
 #[test]
+fn each_request_of_a_list_gets_its_own_answer() {
+    let channel = |name: &str| json!({ "type": "subscribe", "channel": name, "since": "0" });
+    let channels = |count: usize| (0..count).map(|n| channel(&n.to_string())).collect::<Vec<_>>();
+    let pattern = json!({ "type": "subscribe", "pattern": "p*" });
+    for (flags, mut list, refused, status) in [
+        ("--max-subscriptions 2", channels(3), 2, 429),
+        ("--max-subscriptions 2", vec![channel("0"), channel("1"), pattern], 2, 429),
+        ("--public *", channels(129), 128, 429),
+        ("--max-subscriptions 10000", channels(10_001), 10_000, 429),
+        ("", vec![channel("0"), channel(&"n".repeat(300_000)), channel("1")], 1, 414),
+        ("", vec![json!({ "type": ["],", 1] }), channel("0")], 0, 400),
+    ] {
+        let server = Server::with_http(&format!("{flags} --password sesame"));
+        let mut socket = server.web().websocket(if flags.contains("public") { "" } else { "token=sesame" });
+        list.iter_mut().enumerate().for_each(|(id, request)| request["id"] = id.into());
+        socket.send(list.clone().into());
+        for id in 0..list.len() {
+            let (answer, expected) = (socket.next(), if id == refused { json!(status) } else { json!(null) });
+            assert!(answer["id"] == id && answer["status"] == expected, "{flags}: {answer}");
+        }
+        server.post("0?token=sesame", "x");
+        assert_eq!(socket.next()["data"], "x", "{flags}");
+    }
+}
+
+#[test]
+fn a_list_may_be_empty_spaced_or_broken() {
+    let server = Server::with_http("");
+    let mut socket = server.web().websocket("");
+    for list in [" [ ] ", "\n[ 1 ,null,\t{\"type\":\"subscribe\",\"channel\":\"a\"} , 2 ]\n", "[{},"] {
+        socket.0.send(Message::text(list)).unwrap();
+    }
+    let answers = [(); 5].map(|()| string(&socket.next()["type"]));
+    assert_eq!(answers, ["error", "error", "subscribed", "error", "error"]);
+    assert_eq!(socket.call(json!({ "type": "unsubscribe", "channel": "a" }))["type"], "unsubscribed");
+}
+
+#[test]
+fn a_list_that_takes_many_turns_is_replayed_in_its_publishers_order() {
+    let server = Server::with_http("");
+    crate::load::pipeline(&server, (0..5000).rev().map(|n| publish(&n.to_string(), b"")));
+    let mut socket = server.web().websocket("");
+    socket.send((0..5000).map(|n| json!({ "type": "subscribe", "channel": n.to_string(), "since": "0" })).collect());
+    (0..5000).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+    (0..5000).rev().for_each(|n| assert_eq!(socket.next()["channel"], n.to_string()));
+}
+
+#[test]
 fn fragments_with_a_ping_between_them_make_one_message() {
     let server = Server::with_http("");
     let (mut subscriber, mut socket, data) = (server.subscriber("a"), server.web().websocket(""), "€".repeat(100_000));

@@ -30,8 +30,10 @@
 const FIRST_PAUSE = 250;
 const LONGEST_PAUSE = 15_000;
 const CONNECT_TIMEOUT = 20_000;
-/** Characters of requests in one frame, well under the server's limit. */
-const LIST_LENGTH = 64_000;
+/** Characters of requests in one frame, well under the server's limit and its limit for clients without credentials. */
+const LONG_LIST = 64_000;
+const SHORT_LIST = 8000;
+const TOO_BIG = 1009;
 const UNAVAILABLE = 503;
 
 /** @param {Topic} topic */
@@ -63,6 +65,7 @@ export class Client {
   #heard = 0;
   /** How long the server may be silent. It is known after the first heartbeat. */
   #patience = 0;
+  #listLength = LONG_LIST;
   #closed = false;
 
   /** @param {Options} [options] */
@@ -151,7 +154,10 @@ export class Client {
       socket.binaryType = 'arraybuffer';
       socket.onopen = () => this.#resume();
       socket.onmessage = ({ data }) => this.#receive(decode(data));
-      socket.onclose = () => this.#drop();
+      socket.onclose = ({ code }) => {
+        if (code === TOO_BIG) this.#listLength = SHORT_LIST;
+        this.#drop();
+      };
       this.#timer = setTimeout(() => this.#drop(), CONNECT_TIMEOUT);
     } catch (error) {
       report(error);
@@ -166,7 +172,7 @@ export class Client {
     let list = '';
     for (const subscription of this.#subscriptions.values()) {
       list += `,${this.#request(subscription)}`;
-      if (list.length > LIST_LENGTH && this.#send(`[${list.slice(1)}]`)) list = '';
+      if (list.length > this.#listLength && this.#send(`[${list.slice(1)}]`)) list = '';
     }
     if (list) this.#send(`[${list.slice(1)}]`);
     for (const publish of this.#publishes.values()) publish.sent = this.#send(publish.frame);

@@ -1,6 +1,7 @@
 //! `/ws`: requests and events as JSON objects. In a binary frame, a newline and the payload follow the object.
 
 pub(in crate::server) mod frames;
+mod requests;
 
 use super::Session;
 use super::request::Head;
@@ -12,15 +13,15 @@ use crate::server::poll::parse_cursor;
 use crate::server::protocol::{Ack, Cue, Encoding};
 use crate::{Event, NOW, Receipt, Timestamp, Topic};
 use frames::{Assembler, Frame, Kind, Violation};
+use requests::Requests;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use std::borrow::Cow;
 use std::io::Write;
 use tungstenite::protocol::frame::coding::CloseCode;
 
-/// What a client's message may have beside a payload. A list of requests may have this much in all.
+/// What a client's message may have beside a payload.
 const MAX_OVERHEAD: usize = 256 << 10;
-const MAX_LIST: usize = 10_000;
 const MAX_ID: usize = 256;
 
 #[derive(Default)]
@@ -28,8 +29,10 @@ pub(in crate::server) struct Socket {
     assembler: Assembler,
     /// The channels that are being replayed.
     backlog: Option<Box<Backlog>>,
-    /// A message that waits for this node to catch up with the backplane.
-    postponed: Option<(Kind, Vec<u8>)>,
+    /// The replay goes on with `Cue::Drained`.
+    awaits_drain: bool,
+    /// The rest of a long list, or a request that waits for this node to catch up with the backplane.
+    postponed: Option<Box<Requests>>,
 }
 
 #[derive(Deserialize)]
@@ -88,12 +91,15 @@ pub(super) fn open(client: &mut Client<'_>, head: &Head<'_>) -> Outcome<Session>
 
 impl Socket {
     pub(super) fn held(&self) -> usize {
-        self.assembler.fragments.len() + self.postponed.as_ref().map_or(0, |(_, bytes)| bytes.len())
+        self.assembler.fragments.len() + self.postponed.as_ref().map_or(0, |requests| requests.held())
     }
 
     pub(super) fn act(&mut self, client: &mut Client<'_>, cue: Cue<'_>) {
         match cue {
-            Cue::Drained => self.advance(client),
+            Cue::Drained => {
+                self.awaits_drain = false;
+                self.advance(client);
+            }
             Cue::Alarm => beat(client),
             Cue::Ending(None) => close(client, CloseCode::Away, "the server is stopping"),
             Cue::Ending(Some(failure)) => fail(client, failure),
@@ -103,49 +109,47 @@ impl Socket {
 
     /// Returns how much of `input` it used.
     pub(super) fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
-        let (limit, was_replaying, mut used) =
-            (client.engine().config().max_message + MAX_OVERHEAD, self.backlog.is_some(), 0);
-        let mut next = self.postponed.take();
+        let (limit, mut used) = (client.engine().config().max_message + MAX_OVERHEAD, 0);
+        let mut next = self.postponed.take().map(|requests| *requests);
         loop {
-            if let Some((kind, bytes)) = next.take() {
-                if client.server.backplane.is_some() && client.must_await(latest_cursor(&bytes)) {
-                    self.postponed = Some((kind, bytes));
+            if let Some(requests) = next.take() {
+                let (object, payload) = requests.first();
+                if client.server.backplane.is_some() && client.must_await(cursor_of(object)) {
+                    next = Some(requests);
                     break;
                 }
-                self.handle(client, kind, &bytes);
-                if client.closing || used == input.len() || client.must_stop() {
-                    break;
+                self.request(client, object, payload);
+                let len = object.len();
+                next = requests.after(len);
+            } else {
+                match self.assembler.take(&input[used..], limit) {
+                    Ok(None) => break,
+                    Ok(Some(Frame { len, message })) => {
+                        (next, used) = (message.and_then(|(kind, bytes)| Self::handle(client, kind, bytes)), used + len)
+                    }
+                    Err(Violation(code, reason)) => break close(client, code, reason),
+                }
+                if next.is_some() {
+                    continue;
                 }
             }
-            match self.assembler.take(&input[used..], limit) {
-                Ok(None) => break,
-                Ok(Some(Frame { len, message })) => (next, used) = (message, used + len),
-                Err(Violation(code, reason)) => break close(client, code, reason),
+            if client.closing || (next.is_none() && used == input.len()) || client.must_stop() {
+                break;
             }
         }
-        if !was_replaying && !client.closing {
-            self.advance(client);
-        }
+        self.postponed = next.map(Box::new);
+        self.advance(client);
         used
     }
 
-    fn handle(&mut self, client: &mut Client<'_>, kind: Kind, bytes: &[u8]) {
+    /// Answers a control message, and returns the requests of any other.
+    fn handle(client: &mut Client<'_>, kind: Kind, bytes: Vec<u8>) -> Option<Requests> {
         match kind {
-            Kind::Text if bytes.trim_ascii_start().starts_with(b"[") => match parse_list(bytes) {
-                Ok(list) if list.len() > client.most_subscriptions().min(MAX_LIST) => refuse(
-                    client.out,
-                    None,
-                    &Status::TooMany.because("the list has more requests than this client may send at once"),
-                ),
-                Ok(list) => list.iter().for_each(|request| self.request(client, request.get().as_bytes(), None)),
-                Err(failure) => refuse(client.out, None, &failure),
+            Kind::Text | Kind::Binary => match Requests::new(kind, bytes) {
+                Ok(requests) => return requests,
+                Err(error) => refuse(client.out, None, &malformed(&error)),
             },
-            Kind::Text => self.request(client, bytes, None),
-            Kind::Binary => match memchr::memchr(b'\n', bytes) {
-                Some(end) => self.request(client, &bytes[..end], Some(&bytes[end + 1..])),
-                None => self.request(client, bytes, None),
-            },
-            Kind::Ping => frames::write(client.out, Kind::Pong, 0, |to| to.extend_from_slice(bytes)),
+            Kind::Ping => frames::write(client.out, Kind::Pong, 0, |to| to.extend_from_slice(&bytes)),
             Kind::Pong => {}
             Kind::Close => {
                 frames::write(client.out, Kind::Close, 0, |to| {
@@ -154,6 +158,7 @@ impl Socket {
                 client.closing = true;
             }
         }
+        None
     }
 
     fn request(&mut self, client: &mut Client<'_>, object: &[u8], payload: Option<&[u8]>) {
@@ -202,7 +207,13 @@ impl Socket {
 
     /// Returns the cursor that it starts from, for a channel that is new to this connection.
     fn subscribe(&mut self, client: &mut Client<'_>, topic: Topic<'_>, since: Timestamp) -> Outcome<Option<Timestamp>> {
-        let Topic::Channel(name) = topic else { return client.subscribe(topic, Encoding::WebSocket).map(|()| None) };
+        let Topic::Channel(name) = topic else {
+            // The channels that are being replayed will need their room.
+            if let Some(backlog) = &self.backlog {
+                client.admit(topic, backlog.len())?;
+            }
+            return client.subscribe(topic, Encoding::WebSocket).map(|()| None);
+        };
         if client.subscription(topic).is_some() || self.backlog.as_ref().is_some_and(|backlog| backlog.has(name.bytes))
         {
             let refusal = || Status::Invalid.because("it is subscribed already; unsubscribe to start from a cursor");
@@ -216,23 +227,21 @@ impl Socket {
     }
 
     fn advance(&mut self, client: &mut Client<'_>) {
+        // The channels of a list are replayed together, so the replay waits for the list's end.
+        if self.awaits_drain || self.postponed.is_some() || client.closing {
+            return;
+        }
         match self.backlog.as_mut().map(|backlog| backlog.advance(client, Encoding::WebSocket)) {
             Some(Ok(true)) => self.backlog = None,
+            Some(Ok(false)) => self.awaits_drain = true,
             Some(Err(failure)) => fail(client, &failure),
-            _ => {}
+            None => {}
         }
     }
 }
 
 fn malformed(error: &serde_json::Error) -> Failure {
     Status::Invalid.because(format_args!("the request is malformed: {:.300}", error.to_string()))
-}
-
-fn parse_list(bytes: &[u8]) -> Outcome<Vec<&RawValue>> {
-    if bytes.len() > MAX_OVERHEAD {
-        return Err(Status::TooLarge.because(format_args!("a list of requests may have {MAX_OVERHEAD} bytes")));
-    }
-    serde_json::from_slice(bytes).map_err(|error| malformed(&error))
 }
 
 fn since(value: &RawValue) -> Outcome<Timestamp> {
@@ -242,12 +251,10 @@ fn since(value: &RawValue) -> Outcome<Timestamp> {
     }
 }
 
-/// The latest cursor in a request or a list of them, or 0.
-fn latest_cursor(message: &[u8]) -> Timestamp {
-    let requests =
-        parse_list(message).map_or(vec![message], |list| list.iter().map(|it| it.get().as_bytes()).collect());
-    let cursor = |request| since(serde_json::from_slice::<Request<'_>>(request).ok()?.since?).ok();
-    requests.into_iter().filter_map(cursor).filter(|&cursor| cursor != NOW).max().unwrap_or(0)
+/// The cursor in a request, or 0.
+fn cursor_of(object: &[u8]) -> Timestamp {
+    let request = serde_json::from_slice::<Request<'_>>(object).ok();
+    request.and_then(|request| since(request.since?).ok()).unwrap_or(0)
 }
 
 fn close(client: &mut Client<'_>, code: CloseCode, reason: &str) {
