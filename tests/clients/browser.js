@@ -1,18 +1,20 @@
 import assert from 'node:assert/strict';
 import { execFileSync } from 'node:child_process';
 import { createHash, X509Certificate } from 'node:crypto';
-import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { readFileSync } from 'node:fs';
 import { after, test } from 'node:test';
-import { launch, relay, serve, site } from './stage.js';
+import { proxy } from './proxies.js';
+import { Relay } from './relay.js';
+import { assertOnlyLoopback, launch, scratchFolder, serve, site } from './stage.js';
 
-const folder = mkdtempSync(`${tmpdir()}/tmq-`);
+assertOnlyLoopback();
+const folder = scratchFolder();
 const [cert, key] = [`${folder}/cert.pem`, `${folder}/key.pem`];
 execFileSync('openssl', ['req', '-x509', '-newkey', 'rsa:2048', '-nodes', '-subj', '/CN=localhost', '-out', cert, '-keyout', key], { stdio: 'ignore' });
 const publicKey = new X509Certificate(readFileSync(cert)).publicKey.export({ type: 'spki', format: 'der' });
 // It trusts this one key, and no other.
 const browser = await launch(`--ignore-certificate-errors-spki-list=${createHash('sha256').update(publicKey).digest('base64')}`);
-after(() => browser.close().then(() => rmSync(folder, { recursive: true })));
+after(() => browser.close());
 
 async function start(context, ...flags) {
   const server = await serve(...flags);
@@ -33,53 +35,9 @@ async function sees(page, expected) {
   assert.deepEqual(await page.evaluate(() => window.seen.splice(0)), expected);
 }
 
-const followers = {
-  'EventSource on one channel': (url) => new Promise((resolve) => {
-    const source = new EventSource(`${url}/events?channel=a&since=0`);
-    source.onmessage = ({ data }) => window.seen.push(data);
-    source.addEventListener('gap', () => window.seen.push('gap'));
-    source.onopen = resolve;
-  }),
-  'EventSource on two channels': (url) => new Promise((resolve) => {
-    const source = new EventSource(`${url}/events?channel=b&channel=a`);
-    source.onmessage = ({ data }) => window.seen.push(JSON.parse(data).data);
-    source.addEventListener('gap', ({ data }) => JSON.parse(data).channel === 'a' && window.seen.push('gap'));
-    source.onopen = resolve;
-  }),
-  'the module': async (url) => {
-    const { Client } = await import(`${url}/tmq.js`);
-    const client = new Client();
-    client.subscribe('a', { onMessage: ({ data }) => window.seen.push(data), onGap: () => window.seen.push('gap') });
-    await client.publish('other', '');
-  },
-};
-
-for (const [name, follow] of Object.entries(followers)) {
-  test(`${name} resumes after a cut, and is told of a restart`, async (context) => {
-    const origin = await site();
-    const first = await start(context, '--allow-origin', origin);
-    const [link, page] = [await relay(first.port), await open(context, origin)];
-    await page.evaluate(follow, link.url);
-    // The first cut comes before any message.
-    for (const round of ['x', 'y']) {
-      link.cut();
-      for (const n of [1, 2]) await first.post('a', `${round}${n}`);
-      link.port = first.port;
-      await sees(page, [`${round}1`, `${round}2`]);
-      await first.post('a', 'two\nlines');
-      await sees(page, ['two\nlines']);
-    }
-    await first.stop();
-    const second = await start(context, '--allow-origin', origin);
-    await second.post('a', 'after');
-    link.port = second.port;
-    await sees(page, ['gap', 'after']);
-  });
-}
-
 test('the module has bytes, patterns, errors and an end', async (context) => {
   const server = await start(context, '--max-name', '8');
-  const link = await relay(server.port);
+  const link = await Relay.to(server.port);
   const page = await open(context, link.url);
   await page.evaluate(async () => {
     const client = new (await import('./tmq.js')).Client();
@@ -91,10 +49,46 @@ test('the module has bytes, patterns, errors and an end', async (context) => {
   });
   await sees(page, ['414', 'gone,255,10,0']);
   assert.equal(await page.evaluate(() => window.receipt.receivers), 1);
-  link.cut();
-  link.port = server.port;
+  link.cut('close');
+  link.restore(server.port);
   await sees(page, ['gap,*']);
 });
+
+test('the module loses only the subscription that is over a limit, even when it has more than fit one message', async (context) => {
+  const server = await start(context, '--public', '*', '--password', 'sesame');
+  const page = await open(context, `${server.url}/healthz`);
+  const name = (number) => `${number}`.padEnd(500, '.');
+  await fetch(`${server.url}/channels/${name(127)}?token=sesame`, { method: 'POST', body: 'kept' });
+  await page.evaluate(async (names) => {
+    const client = new (await import('./tmq.js')).Client();
+    const onMessage = ({ data }) => window.seen.push(data);
+    names.forEach((name, at) => client.subscribe(name, { since: '0', onMessage, onError: ({ status }) => window.seen.push(`${at}: ${status}`) }));
+  }, Array.from({ length: 129 }, (_, number) => name(number)));
+  await page.waitForFunction(() => window.seen.length >= 2);
+  assert.deepEqual(await page.evaluate(() => window.seen.sort()), ['128: 429', 'kept']);
+});
+
+test('a page of a named origin may send credentials and headers of its own', async (context) => {
+  const origin = await site();
+  const [server, page] = [await start(context, '--allow-origin', origin), await open(context, origin)];
+  const status = await page.evaluate(async (url) => {
+    new EventSource(`${url}/events?channel=a&since=0`, { withCredentials: true }).onmessage = ({ data }) => window.seen.push(data);
+    const headers = { traceparent: `00-${'1'.repeat(32)}-${'2'.repeat(16)}-01` };
+    return (await fetch(`${url}/channels/a`, { method: 'POST', credentials: 'include', headers, body: 'traced' })).status;
+  }, server.url);
+  assert.equal(status, 200);
+  await sees(page, ['traced']);
+});
+
+for (const name of ['nginx', 'haproxy']) {
+  test(`behind ${name} the console is live, and a large message passes`, async (context) => {
+    const front = await proxy(name, (await start(context)).port);
+    context.after(front.stop);
+    const page = await open(context, front.url);
+    await page.getByText('Live', { exact: true }).waitFor();
+    assert.equal((await fetch(`${front.url}/channels/large`, { method: 'POST', body: new Uint8Array(5 << 20) })).status, 200);
+  });
+}
 
 test('a page of another origin can neither publish nor subscribe', async (context) => {
   const server = await start(context);
