@@ -13,6 +13,9 @@ export class Relay {
   url = '';
   /** How many heartbeats have passed. */
   heartbeats = 0;
+  /** How many connections it has refused. */
+  refusals = 0;
+  #isRefusing = false;
   /** @type {number | undefined} */
   #port;
   /** @type {Map<Socket, Socket | undefined>} Each client's socket, and the server's unless the client is waiting. */
@@ -56,14 +59,23 @@ export class Relay {
     this.cut(how);
   }
 
+  /** After a cut, resets new connections until `restore`. */
+  refuse() {
+    this.#isRefusing = true;
+  }
+
   /** @param {number} port */
   restore(port) {
-    this.#port = port;
+    [this.#port, this.#isRefusing] = [port, false];
     for (const [near, far] of this.#links) if (!far) this.#join(near);
   }
 
   /** @param {Socket} near */
   #join(near) {
+    if (this.#isRefusing) {
+      this.refusals++;
+      return void near.resetAndDestroy();
+    }
     if (!this.#port) return void this.#links.set(near, undefined);
     const far = connect({ host: '127.0.0.1', port: this.#port, noDelay: true }).on('error', () => {});
     this.#links.set(near, far);

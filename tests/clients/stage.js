@@ -3,7 +3,7 @@
 import assert from 'node:assert/strict';
 import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdtempSync } from 'node:fs';
+import { mkdtempSync, readFileSync } from 'node:fs';
 import { createServer } from 'node:http';
 import { networkInterfaces, tmpdir } from 'node:os';
 import { createInterface } from 'node:readline';
@@ -15,6 +15,16 @@ const PATIENCE = 60_000;
 
 /** The test that starts a script removes its `TMPDIR`. */
 export const scratchFolder = () => mkdtempSync(`${tmpdir()}/tmq-`);
+
+/**
+ * The block of code in docs/http.md that has `words`.
+ * @param {string} language
+ * @param {string} words
+ */
+export function documented(language, words) {
+  const blocks = readFileSync('docs/http.md', 'utf8').split(`\`\`\`${language}\n`).slice(1).map((rest) => rest.split('```')[0]);
+  return blocks.find((block) => block.includes(words)) ?? assert.fail(`no ${language} in the docs has ${words}`);
+}
 
 /** Browsers call their makers, whatever their settings say. */
 export function assertOnlyLoopback() {

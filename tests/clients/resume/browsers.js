@@ -6,11 +6,12 @@ import { once } from 'node:events';
 import { existsSync, readFileSync } from 'node:fs';
 import { json } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { assertOnlyLoopback, chromiumPath, eventually, scratchFolder, site } from '../stage.js';
+import { assertOnlyLoopback, chromiumPath, documented, eventually, scratchFolder, site } from '../stage.js';
 
 /** @typedef {import('./trial.js').Report} Report */
 
 const PAGE = `<!doctype html><meta charset="utf-8">
+  <script>${documented('js', 'function openWithLastId')}</script>
   <script src="/node_modules/event-source-polyfill/src/eventsource.js"></script>
   <script src="/node_modules/htmx.org/dist/htmx.js"></script>
   <script src="/node_modules/htmx-ext-sse/sse.js"></script>

@@ -10,7 +10,6 @@ export const eventsUrl = (url, channels) => `${url}/events?${channels.map((name)
 export function watch(source, report) {
   source.addEventListener('heartbeat', () => report({ ready: true }));
   source.addEventListener('gap', ({ data }) => report({ gap: JSON.parse(data).channel }));
-  source.addEventListener('error', () => source.readyState === source.CLOSED && report({ error: 'it has given up' }));
 }
 
 /**
@@ -20,5 +19,6 @@ export function watch(source, report) {
 export const followWith = (Source) => (url, channels, report) => {
   const source = new Source(eventsUrl(url, channels));
   source.onmessage = ({ data }) => report({ data });
+  source.onerror = () => source.readyState === source.CLOSED && report({ error: 'it has given up' });
   watch(source, report);
 };

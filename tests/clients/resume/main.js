@@ -46,12 +46,15 @@ if (platform === 'node') {
   }
 } else {
   const { origin, follower } = await startBrowser(platform);
-  const flags = ['--allow-origin', origin];
+  const [flags, givesUp] = [['--allow-origin', origin], platform === 'firefox'];
   for (const behind of [undefined, 'nginx', 'haproxy']) {
-    run('EventSource', follower('EventSource'), { flags, behind });
-    run('EventSource', follower('EventSource'), { flags, behind, channels });
+    run('EventSource', follower('EventSource'), { flags, behind, givesUp });
+    run('EventSource', follower('EventSource'), { flags, behind, givesUp, channels });
     run('tmq.js', follower('tmq.js'), { flags, behind, channels });
   }
-  for (const name of ['event-source-polyfill', 'fetch-event-source', 'htmx']) run(name, follower(name), { flags });
+  run('htmx', follower('htmx'), { flags, givesUp });
+  for (const name of ['event-source-polyfill', 'fetch-event-source', 'EventSource with openWithLastId', 'htmx with openWithLastId']) {
+    run(name, follower(name), { flags });
+  }
 }
 process.exit((await Promise.all(outcomes)).every(Boolean) ? 0 : 1);

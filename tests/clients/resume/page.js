@@ -2,9 +2,19 @@
 
 import { eventsUrl, followWith, watch } from './event_source.js';
 
+/** From docs/http.md. @type {(url: string) => EventSource} */
+const openWithLastId = Reflect.get(window, 'openWithLastId');
+
 /** @type {Record<string, import('./trial.js').Follow>} */
 const CLIENTS = {
   EventSource: followWith(EventSource),
+
+  'EventSource with openWithLastId': function follow(url, channels, report) {
+    const source = openWithLastId(eventsUrl(url, channels));
+    source.onmessage = ({ data }) => report({ data });
+    source.onerror = () => source.readyState === source.CLOSED && setTimeout(follow, 1000, url, channels, report);
+    watch(source, report);
+  },
 
   async 'tmq.js'(url, channels, report) {
     const client = new (await import(`${url}/tmq.js`)).Client();
@@ -31,14 +41,31 @@ const CLIENTS = {
     });
   },
 
-  htmx(url, channels, report) {
-    const outer = document.body.appendChild(document.createElement('div'));
-    outer.innerHTML = `<div hx-ext="sse" sse-connect="${eventsUrl(url, channels)}"><p sse-swap="message"></p></div>`;
-    outer.addEventListener('htmx:sseOpen', (event) => watch(/** @type {CustomEvent} */ (event).detail.source, report), { once: true });
-    outer.addEventListener('htmx:sseMessage', () => report({ data: String(outer.textContent) }));
-    Reflect.get(window, 'htmx').process(outer);
-  },
+  htmx: (url, channels, report) => followWithHtmx(url, channels, report),
+
+  'htmx with openWithLastId': (url, channels, report) => followWithHtmx(url, channels, report, openWithLastId),
 };
+
+/**
+ * @param {string} url
+ * @param {string[]} channels
+ * @param {(seen: import('./trial.js').Report) => void} report
+ * @param {(url: string) => EventSource} [open] In place of the extension's own.
+ */
+function followWithHtmx(url, channels, report, open) {
+  const [htmx, target] = [Reflect.get(window, 'htmx'), eventsUrl(url, channels)];
+  const others = htmx.createEventSource;
+  htmx.createEventSource = (/** @type {string} */ asked) => {
+    if (asked !== target) return others(asked);
+    const source = (open ?? others)(target);
+    watch(source, report);
+    return source;
+  };
+  const outer = document.body.appendChild(document.createElement('div'));
+  outer.innerHTML = `<div hx-ext="sse" sse-connect="${target}"><p sse-swap="message"></p></div>`;
+  outer.addEventListener('htmx:sseMessage', () => report({ data: String(outer.textContent) }));
+  htmx.process(outer);
+}
 
 /** @type {[number, import('./trial.js').Report][]} */
 const reports = [];

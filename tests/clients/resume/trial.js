@@ -6,6 +6,7 @@
 
 import assert from 'node:assert/strict';
 import { connect } from 'node:net';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { proxy } from '../proxies.js';
 import { Relay } from '../relay.js';
 import { eventually, serve } from '../stage.js';
@@ -22,6 +23,8 @@ const [IN_A_LINE, LINE_END, DATA_END] = ['^', '|', '$'];
 /** So many take several pages of a replay. */
 const REPLAYED = 400;
 const PUBLISHING_INTERVAL = 50;
+/** A browser repeats a failed request at once, before its page hears of it. */
+const OUTAGE = 300;
 
 /** @param {number} number */
 const payload = (number) => `${number} ${IN_A_LINE}€ ${'x'.repeat(700)}${LINE_END}\nthe end of ${number}${DATA_END}`;
@@ -32,7 +35,7 @@ const payload = (number) => `${number} ${IN_A_LINE}€ ${'x'.repeat(700)}${LINE_
  * @param {string[]} flags
  */
 async function startServer(behind, flags) {
-  const server = await serve('--listen=0', '--threads=1', '--heartbeat=300ms', '--max-age=1h', ...flags);
+  const server = await serve('--listen=0', '--threads=1', '--heartbeat=1s', '--max-age=1h', ...flags);
   const front = behind ? await proxy(behind, server.port) : undefined;
   const publisher = connect(Number(/redis:\/\/[\d.]+:(\d+)/.exec(server.line)?.[1]), '127.0.0.1').setNoDelay().resume();
   return {
@@ -96,9 +99,10 @@ class Ledger {
 
 /**
  * @param {Follow} follow
- * @param {{ channels?: string[], behind?: string, flags?: string[] }} options
+ * @param {{ channels?: string[], behind?: string, flags?: string[], givesUp?: boolean }} options
+ *   A client that `givesUp` when it cannot connect is spared the outage.
  */
-export async function trial(follow, { channels = ['a'], behind, flags = [] }) {
+export async function trial(follow, { channels = ['a'], behind, flags = [], givesUp = false }) {
   let server = await startServer(behind, flags);
   const [relay, ledger] = [await Relay.to(server.port), new Ledger(channels)];
   let [published, step, isQuiet] = [0, 'subscribing', true];
@@ -162,10 +166,19 @@ export async function trial(follow, { channels = ['a'], behind, flags = [] }) {
 
     step = 'a cut after a quiet spell';
     await fallQuiet();
-    const heartbeats = relay.heartbeats + 3;
+    const heartbeats = relay.heartbeats + 2;
     await eventually('heartbeats come', () => relay.heartbeats >= heartbeats);
     relay.cut('reset');
     await recover();
+
+    if (!givesUp) {
+      step = 'an outage';
+      relay.cut('reset');
+      relay.refuse();
+      await eventually('it tries to connect', () => relay.refusals > 0);
+      await sleep(OUTAGE);
+      await recover();
+    }
 
     step = 'a restart';
     await fallQuiet();
