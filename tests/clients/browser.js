@@ -5,7 +5,7 @@ import { readFileSync } from 'node:fs';
 import { after, test } from 'node:test';
 import { proxy } from './proxies.js';
 import { Relay } from './relay.js';
-import { assertOnlyLoopback, launch, scratchFolder, serve, site } from './stage.js';
+import { assertOnlyLoopback, eventually, launch, scratchFolder, serve, site } from './stage.js';
 
 assertOnlyLoopback();
 const folder = scratchFolder();
@@ -66,6 +66,19 @@ test('the module loses only the subscription that is over a limit, even when it 
   }, Array.from({ length: 129 }, (_, number) => name(number)));
   await page.waitForFunction(() => window.seen.length >= 2);
   assert.deepEqual(await page.evaluate(() => window.seen.sort()), ['128: 429', 'kept']);
+});
+
+test('the module stays while it is idle, and is closed when it vanishes behind a proxy', async (context) => {
+  const server = await start(context, '--heartbeat', '1s');
+  const link = await Relay.to(server.port);
+  const page = await open(context, `${link.url}/healthz`);
+  await page.evaluate(async () => new (await import('./tmq.js')).Client({ onStatus: (is) => window.seen.push(is) }).subscribe('a', {}));
+  await sees(page, [true]);
+  const heartbeats = link.heartbeats + 4;
+  await eventually('heartbeats come', () => link.heartbeats >= heartbeats);
+  await sees(page, []);
+  link.silence();
+  await eventually('it is not counted', async () => (await (await server.post('a', '')).json()).receivers === 0);
 });
 
 test('a page of a named origin may send credentials and headers of its own', async (context) => {

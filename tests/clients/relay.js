@@ -59,6 +59,15 @@ export class Relay {
     this.cut(how);
   }
 
+  /** Passes nothing more either way, and keeps every connection open, as a proxy does whose client has vanished. */
+  silence() {
+    this.#port = undefined;
+    for (const [near, far] of this.#links) {
+      near.unpipe().removeAllListeners('close');
+      far?.removeAllListeners('data');
+    }
+  }
+
   /** After a cut, resets new connections until `restore`. */
   refuse() {
     this.#isRefusing = true;

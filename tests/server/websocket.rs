@@ -237,3 +237,17 @@ fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_re
     assert_eq!((string(&idle.next()["data"]), string(&stalled.next()["data"]).len()), ("still here".into(), 10 << 20));
     assert_eq!(stalled.call(json!({ "type": "unsubscribe", "channel": "big" }))["type"], "unsubscribed");
 }
+
+#[test]
+fn a_client_whose_own_heartbeats_stop_is_closed_at_the_third_of_the_servers() {
+    let server = Server::with_http("--heartbeat 1s");
+    let mut socket = server.web().websocket("");
+    let await_heartbeat = |socket: &mut Socket| assert!(socket.0.read().unwrap().to_string().contains("interval"));
+    for _ in 0..3 {
+        await_heartbeat(&mut socket);
+        socket.send(json!({ "type": "heartbeat" }));
+    }
+    let answered = Instant::now();
+    let close = std::iter::repeat_with(|| socket.0.read().unwrap()).take(4).find(Message::is_close).unwrap();
+    assert!(close.to_string().contains("heartbeats have stopped") && answered.elapsed() > Duration::from_secs(2));
+}

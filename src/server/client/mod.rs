@@ -109,6 +109,12 @@ impl<'a> Client<'a> {
         self.connections[self.key].listed
     }
 
+    /// Whether it may have sent something that its session has yet to see.
+    pub(super) fn has_unread_input(&self) -> bool {
+        let connection = &self.connections[self.key];
+        connection.readable || connection.unfinished
+    }
+
     /// How long ago it was last sent a message or a reply.
     pub(super) fn silence(&self) -> Duration {
         self.connections[self.key].written.elapsed()

@@ -29,6 +29,7 @@
 
 const FIRST_PAUSE = 250;
 const LONGEST_PAUSE = 15_000;
+const FIRST_ANSWER_PAUSE = 1000;
 const CONNECT_TIMEOUT = 20_000;
 /** Characters of requests in one frame, well under the server's limit and its limit for clients without credentials. */
 const LONG_LIST = 64_000;
@@ -65,6 +66,9 @@ export class Client {
   #heard = 0;
   /** How long the server may be silent. It is known after the first heartbeat. */
   #patience = 0;
+  /** When it last told the server that it is still there, and how soon it does so again. */
+  #answered = 0;
+  #answerPause = FIRST_ANSWER_PAUSE;
   #listLength = LONG_LIST;
   #closed = false;
 
@@ -168,6 +172,7 @@ export class Client {
   #resume() {
     this.#heard = performance.now();
     this.#watch();
+    this.#answer();
     // In lists, so that the channels are replayed together, in their publishers' order.
     let list = '';
     for (const subscription of this.#subscriptions.values()) {
@@ -177,6 +182,12 @@ export class Client {
     if (list) this.#send(`[${list.slice(1)}]`);
     for (const publish of this.#publishes.values()) publish.sent = this.#send(publish.frame);
     this.#options.onStatus?.(true);
+  }
+
+  /** Lets the server find, even through a proxy, that this client has vanished. */
+  #answer() {
+    this.#answered = performance.now();
+    this.#send('{"type":"heartbeat"}');
   }
 
   /** A connection can die without closing. */
@@ -209,6 +220,8 @@ export class Client {
   /** @param {any} event */
   #receive(event) {
     this.#heard = performance.now();
+    // On a slow link a heartbeat comes late, behind many messages.
+    if (event.type === 'heartbeat' || this.#heard - this.#answered > this.#answerPause) this.#answer();
     if (event.type === 'error') return this.#refused(event);
     this.#failures = 0;
     if (event.type === 'heartbeat') return this.#freshen(event);
@@ -238,6 +251,7 @@ export class Client {
   /** @param {{ interval: number, cursors: Record<string, string> }} heartbeat */
   #freshen({ interval, cursors }) {
     this.#patience = 2000 * interval + 5000;
+    this.#answerPause = 1000 * interval;
     this.#watch();
     for (const [channel, cursor] of Object.entries(cursors)) {
       const subscription = this.#subscriptions.get(keyOf({ channel }));

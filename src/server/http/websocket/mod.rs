@@ -23,6 +23,8 @@ use tungstenite::protocol::frame::coding::CloseCode;
 /// What a client's message may have beside a payload.
 const MAX_OVERHEAD: usize = 256 << 10;
 const MAX_ID: usize = 256;
+/// A peer that has vanished is closed within this many heartbeats.
+const MAX_UNANSWERED: u8 = 3;
 
 #[derive(Default)]
 pub(in crate::server) struct Socket {
@@ -33,6 +35,8 @@ pub(in crate::server) struct Socket {
     awaits_drain: bool,
     /// The rest of a long list, or a request that waits for this node to catch up with the backplane.
     postponed: Option<Box<Requests>>,
+    /// Heartbeats since the last input, once the client has sent a heartbeat of its own.
+    unanswered: Option<u8>,
 }
 
 #[derive(Deserialize)]
@@ -41,6 +45,7 @@ enum Action {
     Subscribe,
     Unsubscribe,
     Publish,
+    Heartbeat,
 }
 
 /// Serde borrows a `Cow` only where it is a field's whole type.
@@ -100,7 +105,12 @@ impl Socket {
                 self.awaits_drain = false;
                 self.advance(client);
             }
-            Cue::Alarm => beat(client),
+            Cue::Alarm => {
+                self.check_peer(client);
+                if !client.closing {
+                    beat(client);
+                }
+            }
             Cue::Ending(None) => close(client, CloseCode::Away, "the server is stopping"),
             Cue::Ending(Some(failure)) => fail(client, failure),
             _ => {}
@@ -110,6 +120,7 @@ impl Socket {
     /// Returns how much of `input` it used.
     pub(super) fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let (limit, mut used) = (client.engine().config().max_message + MAX_OVERHEAD, 0);
+        self.unanswered = self.unanswered.map(|_| 0);
         let mut next = self.postponed.take().map(|requests| *requests);
         loop {
             if let Some(requests) = next.take() {
@@ -167,6 +178,7 @@ impl Socket {
             Ok(Request { id: Some(id), .. }) if id.get().len() > MAX_ID => {
                 (None, Err(Status::Invalid.because(format_args!("an id may have {MAX_ID} bytes"))))
             }
+            Ok(Request { action: Action::Heartbeat, .. }) => return self.unanswered = Some(0),
             Ok(request) => (request.id, self.run(client, &request, payload)),
             Err(error) => (serde_json::from_slice(object).ok().and_then(|OnlyId { id }| id), Err(malformed(&error))),
         };
@@ -200,7 +212,7 @@ impl Socket {
                     data.ok_or_else(|| Status::Invalid.because("a publish needs either data or a binary payload"))?;
                 client.publish(channel, 0, &[data], Ack::WebSocket(request.id.map(RawValue::to_owned)));
             }
-            (Action::Publish, _) => return Err(Status::Invalid.because("a publish needs a channel")),
+            _ => return Err(Status::Invalid.because("a publish needs a channel")),
         }
         Ok(())
     }
@@ -223,6 +235,17 @@ impl Socket {
         } else {
             // Through a replay that is under way too, so that a publisher's order holds across them.
             self.backlog.get_or_insert_with(|| Box::new(Backlog::new(client))).add(client, name.bytes, since).map(Some)
+        }
+    }
+
+    /// TCP shows whether the next hop is there. Only its own heartbeats show a client that is behind a proxy.
+    /// Pings would not do: a slow client finds one only after all that it has yet to read.
+    fn check_peer(&mut self, client: &mut Client<'_>) {
+        // The silence may have begun just after a heartbeat.
+        client.close_if_vanished(client.server.options.heartbeat * u32::from(MAX_UNANSWERED - 1));
+        self.unanswered = self.unanswered.map(|count| if client.has_unread_input() { 0 } else { count + 1 });
+        if self.unanswered == Some(MAX_UNANSWERED) {
+            close(client, CloseCode::Policy, "the client's heartbeats have stopped");
         }
     }
 
@@ -274,8 +297,6 @@ fn fail(client: &mut Client<'_>, failure: &Failure) {
 fn beat(client: &mut Client<'_>) {
     let interval = client.server.options.heartbeat;
     client.set_alarm(Some(interval));
-    // This is looked at once in each interval, so a peer is gone within three.
-    client.close_if_vanished(2 * interval);
     let channels = client.topics(|topic| matches!(topic, Topic::Channel(_)));
     let fresh = |name: &Vec<u8>| Some((String::from_utf8_lossy(name).into(), client.cursor(name)?.to_string().into()));
     let cursors: serde_json::Map<_, _> = channels.iter().filter_map(fresh).collect();
