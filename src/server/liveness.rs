@@ -14,7 +14,7 @@ use std::time::Duration;
 pub(super) const LOOK_AFTER: Duration = Duration::from_millis(if cfg!(test) { 100 } else { 10_000 });
 /// With `LOOK_AFTER`, it is within the two minutes that keepalive takes.
 pub(super) const LONGEST_SILENCE: Duration = Duration::from_secs(if cfg!(test) { 1 } else { 100 });
-/// One packet may be lost on any network.
+/// One packet may be lost on any network, and Linux itself ignores a probe that follows another too soon.
 const UNANSWERED_TRIES: u8 = 2;
 
 /// `None` for a Unix socket, whose peer cannot vanish.
