@@ -6,7 +6,7 @@ use super::Namespace;
 /// reading since it yields exactly the later messages.
 pub type Timestamp = u64;
 
-/// The cursor before all that is kept. It never yields a gap.
+/// The cursor before all that is kept. It yields a gap first if the channel's beginning is gone.
 pub const OLDEST: Timestamp = 0;
 
 /// The cursor after all that has been pushed.
@@ -52,7 +52,7 @@ pub struct Message<'a> {
 /// Notice that messages were lost, or that the engine cannot prove that none were.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gap {
-    /// The cursor just past the loss. A gap that names no channel has its pattern's first cursor.
+    /// The cursor just past the loss. A gap that names no channel has its pattern's cursor before the loss.
     pub timestamp: Timestamp,
     /// How many messages are missing, where that is known.
     pub missed: Option<u64>,

@@ -112,10 +112,31 @@ pub(crate) fn literal_prefix(pattern: &[u8]) -> &[u8] {
     pattern.split(is_special).next().unwrap_or_default()
 }
 
-/// Bytes that every matching name ends with.
-pub(crate) fn literal_suffix(pattern: &[u8]) -> &[u8] {
-    // What follows a `[` may be inside a class.
-    if pattern.contains(&b'[') { &[] } else { pattern.rsplit(is_special).next().unwrap_or_default() }
+/// A part of a pattern.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Element {
+    Star,
+    /// Any byte whose bit is set.
+    Set(std::sync::Arc<[u128; 2]>),
+    Byte(u8),
+}
+
+pub(crate) fn elements(mut pattern: &[u8]) -> impl Iterator<Item = Element> {
+    std::iter::from_fn(move || {
+        let element = match *pattern {
+            [] => return None,
+            [b'*', ..] => Element::Star,
+            [b'?' | b'[', ..] => {
+                let mut set = [0; 2];
+                let members = (0..=255).filter(|&byte| match_one(pattern, byte).0);
+                members.for_each(|byte| set[usize::from(byte / 128)] |= 1 << (byte % 128));
+                Element::Set(set.into())
+            }
+            [b'\\', byte, ..] | [byte, ..] => Element::Byte(byte),
+        };
+        pattern = match_one(pattern, 0).1;
+        Some(element)
+    })
 }
 
 #[cfg(test)]
@@ -158,7 +179,7 @@ mod tests {
     }
 
     #[test]
-    fn every_match_has_the_literal_ends_and_matches_what_covers_it() {
+    fn every_match_has_the_literal_prefix_and_matches_what_covers_it() {
         let mut random = fastrand::Rng::with_seed(1);
         let mut text = |alphabet: &[u8]| -> Vec<u8> {
             (0..random.usize(..6)).map(|_| alphabet[random.usize(..alphabet.len())]).collect()
@@ -167,7 +188,7 @@ mod tests {
         for _ in 0..200_000 {
             let (pattern, name) = (text(b"ab**?[]^-\\"), text(b"aabb*]\\"));
             if matches(&pattern, &name) {
-                assert!(name.starts_with(literal_prefix(&pattern)) && name.ends_with(literal_suffix(&pattern)));
+                assert!(name.starts_with(literal_prefix(&pattern)));
                 let outer = text(b"aab**?\\");
                 assert!(!covers(&outer, &pattern) || matches(&outer, &name));
                 matched += 1;

@@ -1,32 +1,39 @@
 //! A channel that has been looked up once.
 
-use super::channel::Channel;
+use super::channel::{Channel, Held};
 use super::push::Target;
-use super::sync::SeqCst;
 use super::{Engine, Name, Receipt, Result, Timestamp};
-use std::sync::Arc;
 
 /// Pushes to one channel without looking its name up. The channel exists while the handle does.
 pub struct ChannelHandle {
     pub(crate) engine: Engine,
-    pub(crate) channel: Arc<Channel>,
+    /// `None` only while the handle is dropped.
+    held: Option<Held>,
+    hash: u64,
     /// How many subscribers the holder of this handle counts as.
-    weight: usize,
+    weight: u32,
 }
 
 impl ChannelHandle {
     pub(crate) fn new(engine: &Engine, name: Name<'_>) -> Result<Self> {
-        Ok(Self { channel: engine.shared().hold(name)?, engine: engine.clone(), weight: 0 })
+        let hash = engine.shared().directory.hash(name);
+        Ok(Self { held: Some(engine.shared().hold(name, hash)?), engine: engine.clone(), hash, weight: 0 })
     }
 
-    pub(crate) fn set_weight(&mut self, weight: usize) {
-        let change = weight.wrapping_sub(std::mem::replace(&mut self.weight, weight));
-        self.channel.subscribers.fetch_add(change, SeqCst);
+    #[inline(always)]
+    pub(crate) fn channel(&self) -> &Channel {
+        self.held.as_ref().expect("it is held until it is dropped")
+    }
+
+    pub(crate) fn set_weight(&mut self, weight: u32) {
+        let before = std::mem::replace(&mut self.weight, weight);
+        self.engine.shared().reweigh(self.channel(), before, weight);
     }
 
     /// The channel's name.
+    #[inline]
     pub fn name(&self) -> Name<'_> {
-        self.channel.name()
+        self.channel().name()
     }
 
     /// The engine that the channel is in.
@@ -43,18 +50,18 @@ impl ChannelHandle {
     /// See [`Engine::push_marked`].
     #[inline]
     pub fn push_marked(&self, mark: u8, payload: impl AsRef<[u8]>) -> Result<Timestamp> {
-        self.engine.shared().push_held(&self.channel, mark, payload.as_ref())
+        self.engine.shared().push_held(self.channel(), self.hash, mark, payload.as_ref())
     }
 
     /// See [`Engine::push_batch`].
     pub fn push_batch(&self, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
-        self.engine.push_many(Target::Held(&self.channel), 0, payloads)
+        Ok(self.engine.push_many(Target::Held(self.channel()), self.hash, 0, payloads, &mut crossbeam_epoch::pin())?.0)
     }
 }
 
 impl Drop for ChannelHandle {
     fn drop(&mut self) {
         self.set_weight(0);
-        self.engine.shared().release(&self.channel);
+        self.held.take().into_iter().for_each(|held| self.engine.shared().release(held));
     }
 }

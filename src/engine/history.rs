@@ -1,10 +1,11 @@
-//! The books on what is stored: where each segment is, and what each channel weighs.
+//! The books on heavy channels: where each segment is, what each channel weighs, and when it next expires.
 //!
 //! A segment is entered here just after it is linked, and removed just after it is trimmed. The
 //! logs are right without these entries, so a thread that stalls in between only slows a search.
 
 use super::Timestamp;
 use super::channel::Channel;
+use super::heavy::Heavy;
 use super::log::{Index, Lease, Log, Segment};
 use super::sync::{AtomicIsize, AtomicU64, OrderedMap, Relaxed, SeqCst, fence};
 use crossbeam_utils::CachePadded;
@@ -12,8 +13,8 @@ use std::sync::Arc;
 
 /// What a segment costs beyond itself: its index entry, and the allocator's headers.
 const SEGMENT_OVERHEAD: usize = 144;
-/// The same for a channel: its entries in the directory and the ranking.
-const CHANNEL_OVERHEAD: usize = size_of::<Channel>() + 240;
+/// The same for a channel: its record, and its entries in the directory, the ranking and the schedule.
+const CHANNEL_OVERHEAD: usize = size_of::<Channel>() + size_of::<Heavy>() + 320;
 
 /// What a pattern's reader keeps for each channel that it follows.
 const MATCH_OVERHEAD: usize = 320;
@@ -25,9 +26,12 @@ const TICKET_BITS: u32 = 54;
 #[derive(Default)]
 pub(crate) struct History {
     /// Every segment, under its channel's id and its first timestamp.
-    segments: OrderedMap<(u64, Timestamp), (Arc<Segment>, Arc<Channel>)>,
+    segments: OrderedMap<(u64, Timestamp), (Arc<Segment>, Arc<Heavy>)>,
     /// Every channel with history, under its [`Weight::rank`].
-    ranking: OrderedMap<u64, Arc<Channel>>,
+    ranking: OrderedMap<u64, Arc<Heavy>>,
+    /// Every heavy channel, under its id and a time that is no later than the end of its oldest segment.
+    /// A race can leave it a second entry, which moves on until it meets the first.
+    schedule: OrderedMap<(Timestamp, u64), Arc<Heavy>>,
     tickets: AtomicU64,
     bytes: CachePadded<AtomicIsize>,
 }
@@ -45,7 +49,7 @@ pub(crate) struct Weight {
 /// A channel's log together with its entries in the history.
 pub(crate) struct Indexed<'a> {
     history: &'a History,
-    channel: &'a Channel,
+    channel: &'a Heavy,
 }
 
 impl Index for Indexed<'_> {
@@ -62,7 +66,7 @@ impl Index for Indexed<'_> {
 
 impl History {
     #[inline]
-    pub(crate) fn of<'a>(&'a self, channel: &'a Channel) -> Indexed<'a> {
+    pub(crate) fn of<'a>(&'a self, channel: &'a Heavy) -> Indexed<'a> {
         Indexed { history: self, channel }
     }
 
@@ -70,16 +74,16 @@ impl History {
         self.bytes.load(SeqCst).max(0) as usize
     }
 
-    pub(crate) fn weight(channel: &Channel) -> usize {
+    pub(crate) fn weight(channel: &Heavy) -> usize {
         with_overhead(channel, channel.weight.size.load(SeqCst)).max(0) as usize
     }
 
-    pub(crate) fn has_new_matches(channel: &Channel) -> bool {
+    pub(crate) fn has_new_matches(channel: &Heavy) -> bool {
         channel.weight.size.load(SeqCst) as i64 & MATCHES != matches(channel)
     }
 
     /// Books a segment that was just linked.
-    pub(crate) fn add(&self, channel: &Arc<Channel>, lease: &Lease) {
+    pub(crate) fn add(&self, channel: &Arc<Heavy>, lease: &Lease) {
         let key = (channel.id, lease.start());
         self.segments.insert(key, (lease.header(), Arc::clone(channel)));
         // Either a trim finds the entry, or we find that the trim has been.
@@ -91,14 +95,14 @@ impl History {
     }
 
     /// Books a segment that was just trimmed.
-    pub(crate) fn remove(&self, channel: &Arc<Channel>, lease: &Lease) {
+    pub(crate) fn remove(&self, channel: &Arc<Heavy>, lease: &Lease) {
         fence(SeqCst);
         self.segments.remove(&(channel.id, lease.start()));
         self.charge(channel, -((lease.bytes() + SEGMENT_OVERHEAD) as isize));
     }
 
     /// Adds `bytes` to a channel's weight, and counts its matches anew.
-    pub(crate) fn charge(&self, channel: &Arc<Channel>, bytes: isize) {
+    pub(crate) fn charge(&self, channel: &Arc<Heavy>, bytes: isize) {
         let matches = matches(channel);
         let changed = |size: u64| ((size as i64 & !MATCHES) + ((bytes as i64) << MATCH_BITS) + matches) as u64;
         let before = channel.weight.size.fetch_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
@@ -122,32 +126,43 @@ impl History {
     }
 
     /// The heaviest channel whose rank is at most `rank`, and its rank.
-    pub(crate) fn heaviest(&self, rank: u64) -> Option<(u64, Arc<Channel>)> {
+    pub(crate) fn heaviest(&self, rank: u64) -> Option<(u64, Arc<Heavy>)> {
         self.ranking.at_or_before(&rank).map(|entry| (*entry.key(), Arc::clone(entry.value())))
     }
 
-    /// Shows `visit` each channel with history, and when its oldest segment starts.
-    pub(crate) fn for_each_channel(&self, mut visit: impl FnMut(&Arc<Channel>, Timestamp)) {
-        let mut next = self.segments.at_or_after(&(0, 0));
-        while let Some(entry) = next {
-            let &(id, start) = entry.key();
-            next = match entry.next() {
-                Some(same) if same.key().0 == id => self.segments.at_or_after(&(id + 1, 0)),
-                other => other,
-            };
-            visit(&entry.value().1, start);
-        }
+    pub(crate) fn schedule(&self, channel: &Arc<Heavy>) {
+        self.schedule.insert((channel.due.load(SeqCst), channel.id), Arc::clone(channel));
+    }
+
+    /// Moves a channel's entry to a later time. It is never out of the schedule meanwhile.
+    pub(crate) fn postpone(&self, channel: &Arc<Heavy>, from: Timestamp, to: Timestamp) {
+        channel.due.fetch_max(to, SeqCst);
+        self.schedule(channel);
+        self.unschedule(channel, from);
+    }
+
+    pub(crate) fn unschedule(&self, channel: &Heavy, due: Timestamp) {
+        self.schedule.remove(&(due, channel.id));
+    }
+
+    /// Every heavy channel with its time in the schedule, the earliest first.
+    pub(crate) fn scheduled(&self) -> impl Iterator<Item = (Timestamp, Arc<Heavy>)> {
+        self.schedule.iter().map(|entry| (entry.key().0, Arc::clone(entry.value())))
     }
 }
 
 /// A channel counts only while it has history. Without any, it is there for a handle or a subscriber.
-fn with_overhead(channel: &Channel, size: u64) -> isize {
+fn with_overhead(channel: &Heavy, size: u64) -> isize {
     let (segments, matches) = ((size as i64 >> MATCH_BITS) as isize, (size as i64 & MATCHES) as usize);
     segments
-        + if segments > 0 { (CHANNEL_OVERHEAD + channel.name.len() + matches * MATCH_OVERHEAD) as isize } else { 0 }
+        + if segments > 0 {
+            (CHANNEL_OVERHEAD + 2 * channel.name().bytes.len() + matches * MATCH_OVERHEAD) as isize
+        } else {
+            0
+        }
 }
 
-fn matches(channel: &Channel) -> i64 {
+fn matches(channel: &Heavy) -> i64 {
     (channel.matches.len() as i64).min(MATCHES)
 }
 

@@ -2,28 +2,40 @@
 //!
 //! `docs/architecture.md` is the map, and each concurrent module opens with its protocol.
 
+mod burst;
 mod callback;
 mod channel;
 mod config;
 mod directory;
 mod error;
 mod event;
+mod eviction;
+mod expiry;
+mod fence;
 mod glob;
 mod handle;
+mod heavy;
 mod history;
+mod inbox;
+mod light;
+mod listing;
 mod log;
 #[cfg(all(test, tmq_loom))]
 mod models;
 mod name;
+mod odometer;
 mod park;
 mod patterns;
+mod polled;
+mod pool;
+mod promotion;
 mod push;
 mod pushers;
 mod reader;
+mod removal;
 mod replay;
 #[cfg(feature = "server")]
 pub(crate) mod replica;
-mod retention;
 mod roster;
 mod shared;
 mod stats;
@@ -32,16 +44,18 @@ pub(crate) mod sys;
 mod timeline;
 mod workers;
 
+pub use burst::Push;
 pub use callback::Subscription;
 pub use config::Config;
 pub use error::{Error, Limit, Result};
 pub use event::{Event, Gap, Message, NOW, OLDEST, Origin, Timestamp, Token};
 pub use glob::{cost as glob_cost, covers as glob_covers, matches as glob_matches};
 pub use handle::ChannelHandle;
+pub use listing::ChannelInfo;
 pub use name::{Name, Namespace, Topic};
+pub use polled::Polled;
 pub use push::Receipt;
 pub use reader::{Batch, Closer, Kept, Reader};
-pub use replay::Polled;
 pub use stats::Stats;
 pub use timeline::Clock;
 
@@ -50,7 +64,7 @@ use push::Target;
 use shared::Shared;
 use std::sync::Arc;
 use std::time::Duration;
-use sync::{Relaxed, SeqCst};
+use sync::Relaxed;
 use workers::Workers;
 
 /// A set of channels. Clones are handles to the same engine, and any thread may use one.
@@ -72,38 +86,6 @@ impl Drop for CollectOnDrop {
     fn drop(&mut self) {
         // A flush frees a few bags that are two epochs old, and freeing one can fill another.
         (0..64).for_each(|_| crossbeam_epoch::pin().flush());
-    }
-}
-
-/// A channel, as [`Engine::channels`] lists it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ChannelInfo {
-    /// Where the name lives.
-    pub namespace: Namespace,
-    /// The name.
-    pub name: Box<[u8]>,
-    /// Subscriptions to it by name.
-    pub subscribers: usize,
-    /// Messages in memory.
-    pub messages: u64,
-    /// Messages pushed since it last came into being.
-    pub pushed: u64,
-    /// Bytes that it counts against `max_memory`.
-    pub bytes: usize,
-}
-
-impl ChannelInfo {
-    fn of(channel: &channel::Channel) -> Self {
-        let (first, pushed) = (channel.log.head().first(), channel.log.tail().1.sequence);
-        Self {
-            namespace: channel.namespace,
-            name: (*channel.name).into(),
-            subscribers: channel.subscribers.load(SeqCst),
-            messages: pushed - first,
-            pushed,
-            bytes: history::History::weight(channel),
-        }
     }
 }
 
@@ -167,18 +149,43 @@ impl Engine {
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
     ) -> Result<Receipt> {
-        self.push_many(Target::Named(channel.into()), mark, payloads)
+        Ok(self.push_counted(channel.into(), mark, payloads)?.0)
     }
 
-    fn push_many(&self, target: Target<'_>, mark: u8, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
+    /// Also returns the bytes that the messages count for in eviction.
+    #[inline]
+    pub(crate) fn push_counted(
+        &self,
+        name: Name<'_>,
+        mark: u8,
+        payloads: &[impl AsRef<[u8]>],
+    ) -> Result<(Receipt, usize)> {
+        self.push_many(
+            Target::Named(name),
+            self.shared().directory.hash(name),
+            mark,
+            payloads,
+            &mut crossbeam_epoch::pin(),
+        )
+    }
+
+    #[inline]
+    fn push_many(
+        &self,
+        target: Target<'_>,
+        hash: u64,
+        mark: u8,
+        payloads: &[impl AsRef<[u8]>],
+        guard: &mut crossbeam_epoch::Guard,
+    ) -> Result<(Receipt, usize)> {
         if payloads.is_empty() {
             let name = match target {
                 Target::Named(name) => name,
                 Target::Held(channel) => channel.name(),
             };
-            return Ok(Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) });
+            return Ok((Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) }, 0));
         }
-        self.shared().push::<true>(target, mark, payloads)
+        self.shared().push::<true>(target, hash, mark, payloads, guard)
     }
 
     /// A handle that pushes to a channel without looking its name up.
@@ -188,50 +195,65 @@ impl Engine {
 
     /// A cursor after every message that a channel has had, and before every later one.
     pub fn now<'a>(&self, channel: impl Into<Name<'a>>) -> Result<Timestamp> {
-        Ok(self.poll(channel, NOW, 0)?.cursor)
+        Ok(self.poll(channel.into(), NOW, 0)?.cursor)
     }
 
-    /// A time that no push which has returned exceeds, on any channel. It is not an exact cursor.
+    /// The same for all channels and patterns at once, however many threads push.
+    pub fn cursor(&self) -> Timestamp {
+        let (shared, now) = (self.shared(), self.latest());
+        shared.timeline.raise(now);
+        shared.fence_all(now, &crossbeam_epoch::pin(), |_| ());
+        now
+    }
+
+    /// A time that no push which has returned exceeds, on any channel. Unlike [`cursor`](Self::cursor),
+    /// it is not exact.
     pub fn latest(&self) -> Timestamp {
         self.shared().timeline.latest()
     }
 
-    /// Up to `limit` messages that are later than the cursor `since`. It does not wait.
-    pub fn poll<'a>(&self, channel: impl Into<Name<'a>>, since: Timestamp, limit: usize) -> Result<Polled> {
-        let name = channel.into();
-        self.config().check_name(name)?;
-        Ok(self.shared().poll(name, since, limit))
+    /// Up to `limit` messages of a channel or a pattern that are later than the cursor `since`. It does not wait.
+    pub fn poll<'a>(&self, topic: impl Into<Topic<'a>>, since: Timestamp, limit: usize) -> Result<Polled> {
+        self.poll_wait(topic, since, limit, Duration::ZERO)
     }
 
     /// Like [`poll`](Self::poll), but waits up to `timeout` for a message or a gap.
     pub fn poll_wait<'a>(
         &self,
-        channel: impl Into<Name<'a>>,
+        topic: impl Into<Topic<'a>>,
         since: Timestamp,
         limit: usize,
         timeout: Duration,
     ) -> Result<Polled> {
-        let name = channel.into();
-        let polled = self.poll(name, since, limit)?;
-        if polled.has_news() || timeout.is_zero() || limit == 0 {
-            return Ok(polled);
+        let topic = topic.into();
+        self.config().check_topic(topic)?;
+        match topic {
+            Topic::Pattern(glob) => Ok(self.reader().poll_pattern(glob, since, limit, timeout)),
+            Topic::Channel(name) => {
+                let polled = self.shared().poll(name, since, limit);
+                let is_over = polled.has_news() || timeout.is_zero() || limit == 0;
+                if is_over { Ok(polled) } else { self.await_news(name, polled.cursor, limit, timeout) }
+            }
         }
+    }
+
+    fn await_news(&self, name: Name<'_>, since: Timestamp, limit: usize, timeout: Duration) -> Result<Polled> {
         // The reader is only an alarm. It also keeps the channel, and its news, from expiring.
         let mut alarm = self.reader();
         alarm.subscribe(name, NOW)?;
         let (handle, shared) = (self.channel(name)?, self.shared());
-        let mut position = shared.start(&handle.channel, polled.cursor);
+        let mut position = shared.start(handle.channel(), since);
         position.release_all();
         let mut deadline = park::Deadline::new(Some(timeout));
         while !deadline.has_passed() {
-            let news = shared.read(&handle.channel, position.clone(), limit);
+            let news = shared.read(handle.channel(), position.clone(), limit);
             if news.has_news() {
                 shared.count_gap(news.gap.is_some());
                 return Ok(news);
             }
             deadline.sleep(|waker| alarm.sleep(waker));
         }
-        self.poll(name, polled.cursor, limit)
+        Ok(shared.poll(name, since, limit))
     }
 
     /// Calls `callback` with every event of `topic` after the cursor `since`.
@@ -300,7 +322,7 @@ impl Engine {
 
     /// Subscriptions and waiters on a channel by name.
     pub fn subscribers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
-        self.shared().directory.get(channel.into()).map_or(0, |channel| channel.subscribers.load(SeqCst))
+        self.shared().directory.get(channel.into(), &crossbeam_epoch::pin()).map_or(0, |channel| channel.subscribers())
     }
 
     /// Pattern subscriptions.
@@ -311,32 +333,12 @@ impl Engine {
     /// Subscriptions that a push to a channel would reach, by name or by pattern.
     pub fn receivers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
         let name = channel.into();
-        let patterns = self.shared().patterns.matching(name, 0);
-        self.subscribers(name) + patterns.iter().map(|pattern| pattern.weight.load(SeqCst)).sum::<usize>()
+        self.subscribers(name) + self.shared().patterns.weight(name, &crossbeam_epoch::pin())
     }
 
     /// How many different globs those subscriptions have.
     pub fn distinct_patterns(&self) -> usize {
         self.shared().patterns.distinct()
-    }
-
-    /// Shows `visit` each channel that has a subscriber by name.
-    pub fn for_each_subscribed(&self, mut visit: impl FnMut(Name<'_>)) {
-        let subscribed = self.shared().directory.filter(|channel| channel.subscribers.load(SeqCst) > 0);
-        subscribed.iter().for_each(|channel| visit(channel.name()));
-    }
-
-    /// Every channel that has history, a handle or a subscriber, in no order.
-    pub fn channels(&self) -> Vec<ChannelInfo> {
-        let channels = self.shared().directory.filter(|channel| !channel.log.is_closed());
-        channels.iter().map(|channel| ChannelInfo::of(channel)).collect()
-    }
-
-    /// The channels that have history, roughly from the most bytes to the least. Each costs little.
-    pub fn heaviest(&self) -> impl Iterator<Item = ChannelInfo> {
-        let history = &self.shared().history;
-        std::iter::successors(history.heaviest(u64::MAX), |(rank, _)| history.heaviest(rank - 1))
-            .map(|(_, channel)| ChannelInfo::of(&channel))
     }
 
     /// The engine's figures.

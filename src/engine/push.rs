@@ -1,12 +1,20 @@
-//! A push, from start to end: append, tell the readers, run the callbacks, make room.
+//! A push, from start to end: announce, append, tell the readers, run the callbacks, make room.
 
 use super::callback::Fresh;
-use super::channel::Channel;
+use super::channel::{Chain, Channel, Head, Held};
+use super::heavy::Heavy;
 use super::history::History;
-use super::log::{Append, Growth, Lease, Refused};
+use super::light::{Leased, Light, NOTICE_BYTES};
+use super::log::{Append, Growth, Lease, Refused, record_words};
+use super::patterns::Pattern;
+use super::pushers::{Local, Pusher};
 use super::shared::Shared;
 use super::{Error, Name, Namespace, Result, Timestamp};
+use crossbeam_epoch::Guard;
 use std::sync::Arc;
+
+/// A channel's segments may be this large, however little it has.
+const SMALL_SEGMENT: usize = 1 << 10;
 
 /// What a batch came to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,119 +29,281 @@ pub struct Receipt {
 #[derive(Clone, Copy)]
 pub(crate) enum Target<'a> {
     Named(Name<'a>),
-    Held(&'a Arc<Channel>),
+    Held(&'a Channel),
+}
+
+/// What one step of a push has stored. With no message, the channel has changed its form, and the push starts again.
+#[derive(Default)]
+struct Step {
+    messages: usize,
+    bytes: usize,
+    needs_room: bool,
+    unfinished: Option<Unfinished>,
+}
+
+/// What is left for when the thread is no longer pinned or announced, because it may take long.
+enum Unfinished {
+    Light { listeners: Option<Held>, patterns: Vec<Arc<Pattern>>, message: Option<Leased>, sequence: u64 },
+    Heavy { listeners: Option<Held>, heavy: Arc<Heavy>, appended: Lease, messages: usize },
 }
 
 impl Shared {
     /// The name comes in parts because a struct would come through memory, which shows in a push.
     pub(crate) fn push_named(&self, namespace: Namespace, bytes: &[u8], mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        self.push::<false>(Target::Named(Name { namespace, bytes }), mark, &[payload]).map(|receipt| receipt.timestamp)
+        let name = Name { namespace, bytes };
+        let hash = self.directory.hash(name);
+        Ok(self.push::<false>(Target::Named(name), hash, mark, &[payload], &mut crossbeam_epoch::pin())?.0.timestamp)
     }
 
-    pub(crate) fn push_held(&self, channel: &Arc<Channel>, mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        self.push::<false>(Target::Held(channel), mark, &[payload]).map(|receipt| receipt.timestamp)
+    pub(crate) fn push_held(&self, channel: &Channel, hash: u64, mark: u8, payload: &[u8]) -> Result<Timestamp> {
+        Ok(self.push::<false>(Target::Held(channel), hash, mark, &[payload], &mut crossbeam_epoch::pin())?.0.timestamp)
     }
 
-    /// Pushes `payloads`, which is not empty. Counts receivers only if `COUNT`.
+    /// Pushes `payloads`, which is not empty, to the channel whose name has `hash`. Counts receivers only
+    /// if `COUNT`. Returns the stored bytes too.
     #[inline(always)]
     pub(crate) fn push<const COUNT: bool>(
         &self,
         target: Target<'_>,
+        hash: u64,
         mark: u8,
         mut payloads: &[impl AsRef<[u8]>],
-    ) -> Result<Receipt> {
+        guard: &mut Guard,
+    ) -> Result<(Receipt, usize)> {
         if let Target::Named(name) = target {
             self.config.check_name(name)?;
         }
         for payload in payloads {
             self.config.check_message(payload.as_ref().len())?;
         }
-        let (pusher, mut receipt) = (self.counters.pushed.enter(), Receipt { timestamp: 0, receivers: 0 });
-        while let Some((first, rest)) = payloads.split_first() {
-            let first = first.as_ref();
-            let stored = match target {
-                Target::Held(channel) => self.store::<COUNT>(channel, mark, first, rest, &mut receipt),
-                Target::Named(name) => {
-                    let favourite = pusher.take_favourite();
-                    let stored = match &favourite {
-                        Some(channel) if channel.is_named(name) => {
-                            self.store::<COUNT>(channel, mark, first, rest, &mut receipt)
-                        }
-                        _ => match self.directory.find(name, &self.directory.guard()) {
-                            Some(channel) => self.store::<COUNT>(channel, mark, first, rest, &mut receipt),
-                            None => Err(Refused::Closed),
-                        },
-                    };
-                    // It may be the one that has closed.
-                    pusher.set_favourite(favourite.filter(|_| stored.is_ok()));
-                    stored
-                }
+        let (mut receipt, mut bytes, mut deferred) = (Receipt { timestamp: 0, receivers: 0 }, 0, None);
+        let outcome = loop {
+            let step = match self.store::<COUNT>(target, hash, mark, payloads, &mut receipt, guard) {
+                Ok(step) => step,
+                Err(error) => break Err(error),
             };
-            match (stored, target) {
-                (Ok((appended, unfinished)), _) => {
-                    payloads = &payloads[appended.appended()..];
-                    pusher.count(appended.appended() as u64);
-                    // Only now, because no guard is held across callbacks or eviction. Wakers do run under one.
-                    if let Some(channel) = unfinished {
-                        let began_segment = appended.began_segment();
-                        self.finish(&channel, appended);
-                        if began_segment {
-                            pusher.set_favourite(Some(channel));
-                        }
-                    }
+            (payloads, bytes) = (&payloads[step.messages..], bytes + step.bytes);
+            match step.unfinished {
+                // A light channel takes a batch one message at a time, and a waiter should get all of it.
+                Some(light @ Unfinished::Light { .. }) if !payloads.is_empty() => {
+                    deferred.replace(light).into_iter().for_each(|earlier| self.abandon(earlier))
                 }
-                (Err(Refused::Closed), Target::Named(name)) => self.create(name)?,
-                (Err(Refused::Closed), Target::Held(_)) => unreachable!("a held channel does not retire"),
-                (Err(Refused::OutOfMemory), _) => return Err(Error::OutOfMemory),
+                Some(unfinished) => self.finish(unfinished, guard),
+                None => {}
             }
-        }
-        Ok(receipt)
+            if step.needs_room {
+                self.make_room(receipt.timestamp);
+            }
+            if payloads.is_empty() {
+                break Ok((receipt, bytes));
+            }
+        };
+        deferred.into_iter().for_each(|unfinished| self.finish(unfinished, guard));
+        outcome
     }
 
-    /// Appends and tells the readers. Returns the channel too if there is more to do.
     #[inline(always)]
     fn store<const COUNT: bool>(
         &self,
-        channel: &Arc<Channel>,
+        target: Target<'_>,
+        hash: u64,
         mark: u8,
-        first: &[u8],
-        rest: &[impl AsRef<[u8]>],
+        payloads: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
-    ) -> std::result::Result<(Lease, Option<Arc<Channel>>), Refused> {
-        let mut rematched = false;
-        if COUNT {
-            // Before the append, or a subscriber could get the message and leave without being counted.
-            rematched = self.patterns.refresh(channel);
-            receipt.receivers = channel.receivers();
-        }
-        // Read after the channel was found, so it is later than any cursor given out in its absence.
-        let stamp = self.timeline.stamp();
-        let growth = || Growth {
-            quick: self.retention() / 4,
-            max_bytes: History::weight(channel).min(self.config.max_memory / 64),
+        guard: &Guard,
+    ) -> Result<Step> {
+        let mut pusher = self.pushers.announce(hash);
+        let (channel, head) = match target {
+            Target::Named(name) => self.open(name, hash, Some(&mut pusher), guard)?,
+            Target::Held(channel) => (channel, channel.head(guard)),
         };
-        let how = Append { timeline: &self.timeline, pool: &self.pool, growth, earliest: stamp.earliest, mark };
-        let appended = channel.log.append(&how, first, rest)?;
-        receipt.timestamp = appended.timestamp_before(appended.last_appended() + 1);
-        self.timeline.record(stamp, receipt.timestamp);
-        rematched |= self.patterns.refresh(channel);
-        channel.ring_readers();
-        let unfinished = appended.began_segment() || rematched || channel.has_callbacks();
-        Ok((appended, unfinished.then(|| Arc::clone(channel))))
+        match head {
+            Head::Heavy(heavy) => self.store_heavy::<COUNT>(pusher, channel, &heavy, mark, payloads, receipt, guard),
+            Head::Light(chain) => self.store_light::<COUNT>(pusher, channel, chain, mark, payloads, receipt, guard),
+            Head::Closed => Ok(Step::default()),
+        }
     }
 
-    fn finish(&self, channel: &Arc<Channel>, appended: Lease) {
-        if appended.began_segment() {
-            self.history.add(channel, &appended);
-            self.drop_stub(channel);
-        } else if History::has_new_matches(channel) {
-            self.history.charge(channel, 0);
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments)]
+    fn store_light<const COUNT: bool>(
+        &self,
+        mut pusher: Pusher<'_>,
+        channel: &Channel,
+        mut chain: Chain,
+        mark: u8,
+        payloads: &[impl AsRef<[u8]>],
+        receipt: &mut Receipt,
+        guard: &Guard,
+    ) -> Result<Step> {
+        let (name, payload) = (channel.name(), payloads[0].as_ref());
+        let stays_light = |chain: &Chain| self.heavy_count.allows_light(chain.len() + payloads.len());
+        let mut bytes = Light::size(name, payload.len());
+        if !(self.light.takes(bytes) && stays_light(&chain)) {
+            drop(pusher);
+            return self.promote(channel, guard).map(|()| Step::default());
         }
-        let index = appended.last_appended();
-        if let Some(message) = appended.messages(index..index + 1).next().filter(|_| channel.has_callbacks()) {
-            let sequence = appended.first() + index as u64;
-            self.run_callbacks(channel, &Fresh { sequence, message, count: appended.appended() });
+        if COUNT {
+            // Before the append, or a subscriber could get the message and leave without being counted.
+            receipt.receivers = channel.subscribers() + self.patterns.weight(name, guard);
         }
-        self.make_room();
+        let (mut stamps, local) = (self.timeline.stamps(pusher.stripe(), 1), pusher.local());
+        let (writer, pool) = (&mut local.writer, &self.pool);
+        let chunk_before = writer.as_ref().map(|writer| writer.chunk.start);
+        let appended =
+            self.light.append(writer, pool, channel, &mut chain, &mut stamps, (mark, payload), guard, stays_light)?;
+        let Some(message @ (link, timestamp)) = appended else { return Ok(Step::default()) };
+        stamps.finish(timestamp);
+        receipt.timestamp = timestamp;
+        let (listeners, mut patterns) = (Self::listeners(channel, guard), Vec::new());
+        for seat in channel.readers.iter(guard) {
+            self.light.notify(writer, pool, message, seat.inbox, seat.key);
+            bytes += NOTICE_BYTES;
+        }
+        self.patterns.matching(name, guard, |pattern| {
+            self.light.notify(writer, pool, message, &pattern.inbox, pattern.key);
+            bytes += NOTICE_BYTES;
+            patterns.extend(pattern.callback.is_some().then(|| Arc::clone(pattern)));
+        });
+        let own_chunk = writer.as_ref().map(|writer| &writer.chunk);
+        let has_opened = own_chunk.map(|chunk| chunk.start) != chunk_before;
+        let unfinished = (listeners.is_some() || !patterns.is_empty()).then(|| {
+            let chunk = own_chunk.filter(|chunk| chunk.contains(link)).cloned().or_else(|| self.light.chunk(link));
+            (listeners, patterns, chunk)
+        });
+        let charged = if chain.is_charged() { 0 } else { channel.bytes() };
+        local.charged += charged;
+        bytes += charged;
+        let needs_room = self.count_stored(local, bytes, timestamp) || has_opened;
+        pusher.count(1);
+        let unfinished = unfinished.map(|(listeners, patterns, chunk)| Unfinished::Light {
+            listeners,
+            patterns,
+            message: chunk.map(|chunk| Leased { chunk, link }),
+            sequence: chain.end(),
+        });
+        Ok(Step { messages: 1, bytes, needs_room, unfinished })
+    }
+
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments)]
+    fn store_heavy<const COUNT: bool>(
+        &self,
+        mut pusher: Pusher<'_>,
+        channel: &Channel,
+        heavy: &Arc<Heavy>,
+        mark: u8,
+        payloads: &[impl AsRef<[u8]>],
+        receipt: &mut Receipt,
+        guard: &Guard,
+    ) -> Result<Step> {
+        let mut rematched = false;
+        if COUNT {
+            rematched = self.refresh_if_stale(channel, heavy, guard);
+            receipt.receivers = channel.subscribers() + heavy.matches.weight();
+        }
+        let mut stamps = self.timeline.stamps(pusher.stripe(), payloads.len());
+        let growth = || Growth {
+            quick: self.retention() / 4,
+            expected_bytes: 0,
+            max_bytes: self.largest_segment(History::weight(heavy)),
+        };
+        let how = Append { pool: &self.pool, growth, mark };
+        let (appended, messages) = match heavy.log.append(
+            &how,
+            &mut stamps,
+            pusher.local().segment.take(),
+            payloads[0].as_ref(),
+            &payloads[1..],
+        ) {
+            Ok(appended) => appended,
+            Err(Refused::OutOfMemory) => return Err(Error::OutOfMemory),
+            Err(Refused::Closed) => {
+                self.demote(channel, heavy, guard);
+                return Ok(Step::default());
+            }
+        };
+        let timestamp = appended.timestamp_before(appended.last_appended() + 1);
+        stamps.finish(timestamp);
+        receipt.timestamp = timestamp;
+        rematched |= self.refresh_if_stale(channel, heavy, guard);
+        heavy.ring_readers();
+        let bytes = payloads[..messages].iter().map(|payload| Self::heavy_size(payload.as_ref())).sum();
+        let needs_room = self.count_stored(pusher.local(), bytes, timestamp) || appended.began_segment() || rematched;
+        pusher.count(messages);
+        let listeners = Self::listeners(channel, guard);
+        let has_more = appended.began_segment() || rematched || listeners.is_some() || heavy.matches.has_callbacks();
+        if !has_more {
+            pusher.local().segment = Some(appended).filter(Lease::is_small);
+            return Ok(Step { messages, bytes, needs_room, unfinished: None });
+        }
+        let unfinished = Some(Unfinished::Heavy { listeners, heavy: Arc::clone(heavy), appended, messages });
+        Ok(Step { messages, bytes, needs_room, unfinished })
+    }
+
+    /// The bytes that a message takes in a segment.
+    #[inline(always)]
+    pub(crate) fn heavy_size(payload: &[u8]) -> usize {
+        8 * (1 + record_words(payload.len()))
+    }
+
+    /// A segment leaves whole, so it is a small part of its channel's `weight`. Otherwise the segments
+    /// that hold the newest quarter of the memory could fill all of it.
+    pub(crate) fn largest_segment(&self, weight: usize) -> usize {
+        (weight / 4).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
+    }
+
+    /// A hold on the channel, if it has callbacks or waiters.
+    #[inline(always)]
+    fn listeners(channel: &Channel, guard: &Guard) -> Option<Held> {
+        if channel.has_listeners() { channel.hold(guard) } else { None }
+    }
+
+    /// Returns whether it has reported to the shared counts.
+    #[inline(always)]
+    fn count_stored(&self, local: &mut Local, bytes: usize, timestamp: Timestamp) -> bool {
+        local.stored += bytes;
+        let is_due = local.stored >= self.odometer.report_bytes;
+        if is_due {
+            self.odometer.report(std::mem::take(&mut local.stored), timestamp);
+            self.light.charge(std::mem::take(&mut local.charged) as isize);
+        }
+        is_due
+    }
+
+    /// For one that a later one replaces.
+    fn abandon(&self, (Unfinished::Light { listeners, .. } | Unfinished::Heavy { listeners, .. }): Unfinished) {
+        listeners.into_iter().for_each(|held| self.release(held));
+    }
+
+    #[inline(never)]
+    fn finish(&self, unfinished: Unfinished, guard: &mut Guard) {
+        guard.repin_after(|| self.finish_unpinned(unfinished));
+    }
+
+    fn finish_unpinned(&self, unfinished: Unfinished) {
+        let listeners = match unfinished {
+            Unfinished::Light { listeners, patterns, message, sequence } => {
+                let fresh = message.as_ref().map(|leased| Fresh { sequence, message: leased.get().message });
+                self.run_callbacks(listeners.as_deref(), patterns.iter(), fresh.as_ref(), 1);
+                listeners
+            }
+            Unfinished::Heavy { listeners, heavy, appended, messages } => {
+                if appended.began_segment() {
+                    self.history.add(&heavy, &appended);
+                    self.drop_stub(&heavy);
+                } else if History::has_new_matches(&heavy) {
+                    self.history.charge(&heavy, 0);
+                }
+                let (index, matched) =
+                    (appended.last_appended(), heavy.matches.has_callbacks().then(|| heavy.matches.load()).flatten());
+                let sequence = appended.first() + index as u64;
+                let fresh = appended.messages(index..index + 1).next().map(|message| Fresh { sequence, message });
+                let patterns = matched.iter().flat_map(|matched| &matched.patterns);
+                self.run_callbacks(listeners.as_deref(), patterns, fresh.as_ref(), messages);
+                listeners
+            }
+        };
+        listeners.into_iter().for_each(|held| self.release(held));
     }
 }

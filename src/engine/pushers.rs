@@ -1,106 +1,152 @@
-//! What the engine keeps for each pushing thread, so that threads share no write: its count of
-//! pushes, and the channel that it is busy with.
+//! The pushes that are under way.
+//!
+//! A push takes a free *stripe* by announcing its channel there, and only then reads the clock. It gives
+//! the stripe up when it has told the readers. Whoever reads the clock first and then looks at the
+//! stripes therefore finds every push that could still land, or be noticed, behind that reading.
+//!
+//! A stripe also has what would otherwise be a write that pushers share: a chunk, and some counts.
 #![allow(unsafe_code)]
 
-use super::channel::Channel;
-use super::sync::{MODEL_CHECKING, Relaxed, SeqCst, per_thread};
+use super::directory::Spares;
+use super::light::{Chunk, Writer};
+use super::log::Lease;
+use super::sync::{AtomicU64, MODEL_CHECKING, OnceBox, Relaxed, Release, SeqCst, UnsafeCell, per_thread};
 use crossbeam_utils::CachePadded;
 use std::cell::Cell;
-use std::marker::PhantomData;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-const STRIPES: usize = if MODEL_CHECKING { 1 } else { 32 };
+const BLOCK: usize = if MODEL_CHECKING { 2 } else { 4 };
+const FREE: u64 = 0;
+const SEALING: u64 = 1;
 
+/// It grows to the most pushes that there have been at once.
 #[derive(Default)]
-pub(crate) struct Pushers([CachePadded<Stripe>; STRIPES]);
-
-/// The first thread to come to a stripe owns it for good, and counts with no atomic addition.
-#[derive(Default)]
-struct Stripe {
-    /// A thread's number, or 0.
-    owner: AtomicUsize,
-    by_owner: AtomicU64,
-    by_others: AtomicU64,
-    has_others: AtomicBool,
-    /// The last channel in which the owner began a segment. A thread that mostly pushes to one name
-    /// finds it here without a look-up, and one that does not seldom pays to change it.
-    favourite: Cell<Option<Arc<Channel>>>,
+pub(crate) struct Pushers {
+    stripes: [CachePadded<Stripe>; BLOCK],
+    more: OnceBox<Pushers>,
 }
 
-// SAFETY: only the owner touches `favourite`, and no two threads ever have the same number.
+struct Stripe {
+    /// The hash of a channel's name, `FREE` or `SEALING`.
+    announced: AtomicU64,
+    pushed: AtomicU64,
+    made: AtomicU64,
+    local: UnsafeCell<Local>,
+}
+
+// SAFETY: `local` belongs to the thread that took the stripe, as with a mutex.
 unsafe impl Sync for Stripe {}
 
-per_thread! {
-    static THREAD_NUMBER: Cell<usize> = Cell::new(0);
+impl Default for Stripe {
+    fn default() -> Self {
+        Self {
+            announced: AtomicU64::new(FREE),
+            pushed: AtomicU64::new(0),
+            made: AtomicU64::new(0),
+            local: UnsafeCell::new(Local::default()),
+        }
+    }
 }
 
-/// This thread's way to its stripe.
-#[derive(Clone, Copy)]
-pub(crate) struct Pusher<'a> {
-    stripe: &'a Stripe,
-    is_owner: bool,
-    stays_on_its_thread: PhantomData<*const ()>,
+#[derive(Default)]
+pub(crate) struct Local {
+    pub(crate) writer: Option<Writer>,
+    /// The segment of the last heavy push. If the next goes there too, it need not take a lease and give it up.
+    pub(crate) segment: Option<Lease>,
+    pub(crate) spares: Spares,
+    /// Bytes that have been pushed, and bytes of records that have been charged, since the last report.
+    pub(crate) stored: usize,
+    pub(crate) charged: usize,
 }
+
+per_thread! {
+    /// The stripe that this thread last found free.
+    static PREFERRED: Cell<usize> = Cell::new(0);
+}
+
+/// A stripe that is taken until this is dropped.
+pub(crate) struct Pusher<'a>(&'a Stripe, usize);
 
 impl Pusher<'_> {
-    /// Taken, not borrowed, because a waker may push while it is in use.
-    #[inline]
-    pub(crate) fn take_favourite(self) -> Option<Arc<Channel>> {
-        self.is_owner.then(|| self.stripe.favourite.take())?
+    #[inline(always)]
+    pub(crate) fn stripe(&self) -> usize {
+        self.1
     }
 
-    #[inline]
-    pub(crate) fn set_favourite(self, channel: Option<Arc<Channel>>) {
-        if self.is_owner {
-            self.stripe.favourite.set(channel);
-        }
+    #[inline(always)]
+    pub(crate) fn local(&mut self) -> &mut Local {
+        // SAFETY: this has the stripe, and is borrowed for as long as the result.
+        self.0.local.with_mut(|local| unsafe { &mut *local })
     }
 
-    #[inline]
-    pub(crate) fn count(self, count: u64) {
-        if self.is_owner {
-            self.stripe.by_owner.store(self.stripe.by_owner.load(Relaxed) + count, Relaxed);
-        } else {
-            self.stripe.by_others.fetch_add(count, Relaxed);
-        }
+    #[inline(always)]
+    pub(crate) fn count(&self, messages: usize) {
+        self.0.pushed.store(self.0.pushed.load(Relaxed) + messages as u64, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_channel(&self) {
+        self.0.made.store(self.0.made.load(Relaxed) + 1, Relaxed);
+    }
+}
+
+impl Drop for Pusher<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.announced.store(FREE, Release);
     }
 }
 
 impl Pushers {
-    /// Call it before appending, so that whoever sees the message knows of its thread.
+    #[inline(always)]
+    fn take(&self, index: usize, announced: u64) -> Option<Pusher<'_>> {
+        let stripe = &(0..index / BLOCK).fold(self, |block, _| block.more.get_or_default()).stripes[index % BLOCK];
+        stripe.announced.compare_exchange(FREE, announced, SeqCst, SeqCst).ok().map(|_| Pusher(stripe, index))
+    }
+
     #[inline]
-    pub(crate) fn enter(&self) -> Pusher<'_> {
-        let thread = THREAD_NUMBER.with(Cell::get);
-        let stripe = &self.0[thread % STRIPES];
-        if thread != 0 && stripe.owner.load(Relaxed) == thread {
-            Pusher { stripe, is_owner: true, stays_on_its_thread: PhantomData }
-        } else {
-            self.enter_as_stranger()
+    fn stripes(&self) -> impl Iterator<Item = &Stripe> {
+        std::iter::successors(Some(self), |block| block.more.get()).flat_map(|block| &block.stripes).map(|it| &**it)
+    }
+
+    #[inline(always)]
+    pub(crate) fn announce(&self, hash: u64) -> Pusher<'_> {
+        self.take(PREFERRED.with(Cell::get), hash).unwrap_or_else(|| self.announce_elsewhere(hash))
+    }
+
+    /// Looks onwards, so that threads which push at the same time end up on stripes of their own.
+    #[cold]
+    fn announce_elsewhere(&self, hash: u64) -> Pusher<'_> {
+        let (taken, count) = (PREFERRED.with(Cell::get), self.len());
+        let mut others = (taken + 1..count).chain(0..taken).chain(count..);
+        let found = others.find_map(|index| self.take(index, hash));
+        let pusher = found.expect("there is no end to the stripes");
+        PREFERRED.with(|preferred| preferred.set(pusher.stripe()));
+        pusher
+    }
+
+    /// The hashes of the channels that pushes are under way to.
+    #[inline]
+    pub(crate) fn announced(&self) -> impl Iterator<Item = u64> {
+        self.stripes().map(|stripe| stripe.announced.load(SeqCst)).filter(|&hash| hash > SEALING)
+    }
+
+    /// Seals a chunk, unless a push is writing to it now.
+    pub(crate) fn seal(&self, chunk: &Chunk) {
+        for mut pusher in (0..self.len()).filter_map(|index| self.take(index, SEALING)) {
+            pusher.local().writer.take_if(|writer| writer.chunk.start == chunk.start);
         }
     }
 
-    fn enter_as_stranger(&self) -> Pusher<'_> {
-        static THREADS: AtomicUsize = AtomicUsize::new(1);
-        let thread = THREAD_NUMBER.with(|number| {
-            number.update(|number| if number == 0 { THREADS.fetch_add(1, Relaxed) } else { number });
-            number.get()
-        });
-        let stripe = &self.0[thread % STRIPES];
-        let is_owner = stripe.owner.fetch_update(SeqCst, SeqCst, |owner| (owner == 0).then_some(thread)).is_ok();
-        if !is_owner && !stripe.has_others.load(SeqCst) {
-            stripe.has_others.store(true, SeqCst);
-        }
-        Pusher { stripe, is_owner, stays_on_its_thread: PhantomData }
+    pub(crate) fn len(&self) -> usize {
+        self.stripes().count()
     }
 
-    pub(crate) fn by_several_threads(&self) -> bool {
-        let threads =
-            |stripe: &Stripe| usize::from(stripe.owner.load(SeqCst) != 0) + usize::from(stripe.has_others.load(SeqCst));
-        self.0.iter().map(|stripe| threads(stripe)).sum::<usize>() > 1
+    /// How many channels pushes have made.
+    pub(crate) fn made(&self) -> u64 {
+        self.stripes().map(|stripe| stripe.made.load(Relaxed)).sum()
     }
 
-    pub(crate) fn sum(&self) -> u64 {
-        self.0.iter().map(|stripe| stripe.by_owner.load(Relaxed) + stripe.by_others.load(Relaxed)).sum()
+    pub(crate) fn pushed(&self) -> u64 {
+        self.stripes().map(|stripe| stripe.pushed.load(Relaxed)).sum()
     }
 }

@@ -1,132 +1,169 @@
-//! Turns a caller's cursor into a position in a log, and decides whether it has missed anything.
+//! Turns a caller's cursor into a position in a channel, and decides whether it has missed anything.
 //! Polls and every kind of subscription start here.
+//!
+//! A position is a count of messages, so it stays right when the channel changes its form.
 
-use super::channel::Channel;
-use super::log::{Cursor, Next, Run};
+use super::channel::{Channel, Head};
+use super::heavy::Heavy;
+use super::log::{Cursor, Next};
+use super::polled::Piece;
 use super::shared::Shared;
-use super::sync::Relaxed;
-use super::{Gap, Message, NOW, Name, OLDEST, Timestamp};
-use std::fmt;
+use super::sync::{Relaxed, SeqCst};
+use super::{Gap, NOW, Name, OLDEST, Polled, Timestamp};
+use crossbeam_epoch::Guard;
+use std::sync::Arc;
 
-/// What a poll found: a gap if there is one, then messages, oldest first.
-///
-/// It shares the stored bytes, and keeps them in memory while it lives.
-#[derive(Clone)]
-#[must_use = "a poll may report a gap"]
-pub struct Polled {
-    /// Read on from this to miss and repeat nothing.
-    pub cursor: Timestamp,
-    /// Set if messages are missing before the first one here.
-    pub gap: Option<Gap>,
-    position: Cursor,
-    runs: Vec<Run>,
-}
-
-impl Polled {
-    fn nothing(cursor: Timestamp, gap: Option<Gap>) -> Self {
-        Self { cursor, gap, position: Cursor::default(), runs: Vec::new() }
+/// The position after both `since` and `cutoff`, with a gap for what the channel had after `since` and
+/// before that position. All of its messages are later than `born`.
+pub(crate) fn resume(
+    seek: impl Fn(Timestamp) -> Cursor,
+    born: Timestamp,
+    since: Timestamp,
+    cutoff: Timestamp,
+) -> Cursor {
+    let mut cursor = seek(since.max(cutoff));
+    if cursor.previous() > since {
+        let asked = seek(since);
+        let missed = if asked.previous() <= since {
+            Some(cursor.sequence() - asked.sequence())
+        } else {
+            (since <= born).then_some(cursor.sequence())
+        };
+        cursor.add_gap(Gap { timestamp: cursor.previous(), missed });
     }
-
-    /// The messages, oldest first.
-    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
-        self.runs.iter().flat_map(|run| self.position.messages(run))
-    }
-
-    /// How many messages there are.
-    pub fn len(&self) -> usize {
-        self.runs.iter().map(Run::len).sum()
-    }
-
-    /// Whether there is no message. There may still be a gap.
-    pub fn is_empty(&self) -> bool {
-        self.runs.is_empty()
-    }
-
-    /// Whether there is a message or a gap.
-    pub fn has_news(&self) -> bool {
-        !self.is_empty() || self.gap.is_some()
-    }
-}
-
-impl fmt::Debug for Polled {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Polled")
-            .field("cursor", &self.cursor)
-            .field("gap", &self.gap)
-            .field("len", &self.len())
-            .finish()
-    }
+    cursor
 }
 
 impl Shared {
+    /// The position of the first message that is later than `time` and still kept.
+    fn seek(&self, channel: &Channel, time: Timestamp, guard: &Guard) -> Cursor {
+        'again: loop {
+            let gone = match channel.head(guard) {
+                Head::Heavy(heavy) => match Cursor::seek(&self.history.of(&heavy), time) {
+                    cursor if cursor.is_at_close() => {
+                        self.demote(channel, &heavy, guard);
+                        continue;
+                    }
+                    cursor => return cursor.in_log(heavy.id),
+                },
+                Head::Closed => channel.gone(),
+                Head::Light(chain) => {
+                    for (later, leased) in self.light.newest_first(&chain).enumerate() {
+                        let Some(timestamp) = leased.map(|leased| leased.get().message.timestamp) else {
+                            continue 'again;
+                        };
+                        if timestamp <= time {
+                            return Cursor::at(chain.end() - later as u64, timestamp);
+                        }
+                    }
+                    chain.gone
+                }
+            };
+            return Cursor::at(gone.sequence, gone.previous());
+        }
+    }
+
+    /// How many messages a channel that the caller holds has had.
+    #[inline]
+    pub(crate) fn end(&self, channel: &Channel) -> u64 {
+        self.fence(channel, 0, &crossbeam_epoch::pin()).expect("a held channel does not close")
+    }
+
     /// The position after `since` in `channel`, with a gap if the name had later messages that are gone.
     pub(crate) fn start(&self, channel: &Channel, since: Timestamp) -> Cursor {
+        let guard = &crossbeam_epoch::pin();
+        let seek = |time| self.seek(channel, time, guard);
         if since == NOW {
-            return Cursor::seek(&self.history.of(channel), NOW);
+            return seek(NOW);
         }
-        let in_future = since > self.timeline.latest() && since > channel.log.tail().1.last;
-        let mut cursor = self.resume(channel, if in_future { OLDEST } else { since }, self.replay_cutoff());
-        if in_future || (since != OLDEST && (since < channel.origin() || self.timeline.has_lost_since(since))) {
-            cursor.add_gap(Gap { timestamp: cursor.previous().max(channel.origin()), missed: None });
+        let in_future = since > self.timeline.latest() && since > seek(NOW).previous();
+        let mut cursor =
+            resume(seek, channel.born.load(SeqCst), if in_future { OLDEST } else { since }, self.replay_cutoff());
+        let beginning = channel.beginning();
+        let had_earlier_life = since < beginning && self.has_forgotten(channel.name(), since, guard);
+        if in_future || had_earlier_life || self.timeline.has_lost_since(since) {
+            cursor.add_gap(Gap { timestamp: cursor.previous().max(beginning), missed: None });
         }
         cursor
     }
 
-    /// The position after both `since` and `cutoff`, with a gap for what this life of the channel
-    /// had after `since` and before that position.
-    pub(crate) fn resume(&self, channel: &Channel, since: Timestamp, cutoff: Timestamp) -> Cursor {
-        let index = self.history.of(channel);
-        let mut cursor = Cursor::seek(&index, since.max(cutoff));
-        if since != OLDEST && cursor.previous() > since {
-            let asked = Cursor::seek(&index, since);
-            let missed = if asked.previous() <= since {
-                Some(cursor.sequence() - asked.sequence())
-            } else {
-                (since <= channel.born).then_some(cursor.sequence())
-            };
-            cursor.add_gap(Gap { timestamp: cursor.previous(), missed });
-        }
-        cursor
+    /// Whether a life of the name that has ended may have had messages after `since`.
+    fn has_forgotten(&self, name: Name<'_>, since: Timestamp, guard: &Guard) -> bool {
+        let (tombstones, hash) = (&self.directory.tombstones, self.directory.hash(name));
+        // What was folded is later than `OLDEST` for every name, and so says nothing about that cursor.
+        tombstones.has_later(hash, since, guard) || (since != OLDEST && tombstones.folded(hash) > since)
     }
 
     /// Reads up to `limit` messages on from `position`. It stops short of a gap that follows some.
     pub(crate) fn read(&self, channel: &Channel, mut position: Cursor, limit: usize) -> Polled {
-        let index = self.history.of(channel);
-        let (mut gap, mut runs, mut count) = (None::<Gap>, Vec::new(), 0);
-        let mut last = position.previous();
+        let (guard, mut polled) = (&crossbeam_epoch::pin(), Polled::nothing(0, None));
+        loop {
+            let head = channel.head(guard);
+            if let Head::Heavy(heavy) = &head {
+                position = position.in_log(heavy.id);
+                if self.read_log(heavy, &mut position, limit, &mut polled) {
+                    break;
+                }
+                self.demote(channel, heavy, guard);
+                continue;
+            }
+            position.release_all();
+            let gone = if let Head::Light(chain) = &head { chain.gone } else { channel.gone() };
+            position.pass_lost(gone.sequence, gone.time);
+            polled.begin_at(&mut position);
+            let Head::Light(chain) = head else { break };
+            let unread = if limit == 0 { 0 } else { (chain.end() - position.sequence()) as usize };
+            if let Some(newest_first) = self.light.newest_first(&chain).take(unread).collect::<Option<Vec<_>>>() {
+                for leased in newest_first.into_iter().rev().take(limit) {
+                    polled.cursor = leased.get().message.timestamp;
+                    polled.pieces.push(Piece::Light(leased));
+                }
+                break;
+            }
+        }
+        if polled.is_empty() {
+            polled.cursor = polled.cursor.max(channel.beginning());
+        }
+        polled
+    }
+
+    /// Returns false if the log has closed, with nothing left to read.
+    fn read_log(&self, heavy: &Arc<Heavy>, position: &mut Cursor, limit: usize, polled: &mut Polled) -> bool {
+        let (index, mut count) = (self.history.of(heavy), 0);
+        polled.begin_at(position);
         loop {
             match position.peek(&index) {
-                Next::Gap if count == 0 => gap = position.take_gap().map(|later| later.joined_to(gap)),
+                Next::Gap if count == 0 => polled.begin_at(position),
                 Next::Message(_) if count < limit => {
                     let run = position.take(limit - count, NOW);
                     count += run.len();
-                    runs.push(run);
+                    polled.pieces.push(Piece::Heavy(Arc::clone(heavy), position.keep(&run)));
+                    polled.cursor = position.previous();
                 }
-                _ => break,
+                next => return next != Next::Closed || count > 0,
             }
-            last = position.previous();
         }
-        if count == 0 {
-            position.release_all();
-        }
-        Polled { cursor: last.max(channel.origin()), gap, position, runs }
     }
 
     pub(crate) fn poll(&self, name: Name<'_>, since: Timestamp, limit: usize) -> Polled {
+        let guard = &crossbeam_epoch::pin();
         let polled = loop {
             // Before the look-up: if the channel is not there, its pushers start after this.
             let settled = self.timeline.settled();
-            let Some(channel) = self.directory.get(name) else { break self.poll_absent(name, since, settled) };
-            let position = self.start(&channel, since);
-            let mut polled = self.read(&channel, position, limit);
+            let absent = || self.poll_absent(name, since, settled, guard);
+            let Some(channel) = self.directory.get(name, guard) else { break absent() };
+            if since == NOW {
+                self.fence(channel, settled, guard);
+                break Polled::nothing(settled.max(self.seek(channel, NOW, guard).previous()), None);
+            }
+            let mut polled = self.read(channel, self.start(channel, since), limit);
             if !polled.is_empty() {
                 break polled;
             }
-            let time = if polled.gap.is_some() || since == NOW { settled } else { settled.max(since) };
-            let Some(end) = channel.log.fence(time) else { break self.poll_absent(name, since, settled) };
-            if since == NOW || end.sequence == polled.position.sequence() {
-                polled.cursor = time.max(end.last).max(polled.cursor);
-                polled.gap = polled.gap.filter(|_| since != NOW);
+            let time = if polled.gap.is_some() { settled } else { settled.max(since) };
+            let Some(end) = self.fence(channel, time, guard) else { continue };
+            if end == polled.start.sequence() {
+                polled.cursor = polled.cursor.max(time);
                 break polled;
             }
             if limit == 0 {
@@ -137,11 +174,13 @@ impl Shared {
         polled
     }
 
-    fn poll_absent(&self, name: Name<'_>, since: Timestamp, settled: Timestamp) -> Polled {
-        let forgotten = self.directory.forgotten(name);
-        if since == NOW || since == OLDEST {
+    fn poll_absent(&self, name: Name<'_>, since: Timestamp, settled: Timestamp, guard: &Guard) -> Polled {
+        if since == NOW {
             Polled::nothing(settled, None)
-        } else if since < forgotten || self.timeline.has_lost_since(since) || since > self.timeline.latest() {
+        } else if self.has_forgotten(name, since, guard)
+            || self.timeline.has_lost_since(since)
+            || since > self.timeline.latest()
+        {
             Polled::nothing(settled, Some(Gap { timestamp: settled, missed: None }))
         } else {
             Polled::nothing(settled.max(since), None)
@@ -152,5 +191,13 @@ impl Shared {
         if reported {
             self.counters.gaps.fetch_add(1, Relaxed);
         }
+    }
+}
+
+impl Polled {
+    /// Has the messages begin at `position`, and takes over its gap.
+    fn begin_at(&mut self, position: &mut Cursor) {
+        self.gap = position.take_gap().map(|later| later.joined_to(self.gap)).or(self.gap);
+        (self.start, self.cursor) = (Cursor::at(position.sequence(), position.previous()), position.previous());
     }
 }

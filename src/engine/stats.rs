@@ -1,6 +1,5 @@
 //! What the engine counts.
 
-use super::pushers::Pushers;
 use super::shared::Shared;
 use super::sync::{AtomicU64, Relaxed};
 
@@ -14,7 +13,7 @@ pub struct Stats {
     pub patterns: usize,
     /// Messages in memory.
     pub messages: u64,
-    /// Bytes that count against `max_memory`.
+    /// Bytes of history, with its channels and index.
     pub bytes: usize,
     /// Messages pushed since the start.
     pub pushed: u64,
@@ -30,7 +29,9 @@ pub struct Stats {
 
 #[derive(Default)]
 pub(crate) struct Counters {
-    pub(crate) pushed: Pushers,
+    /// Channels that were made other than by a push, and channels that have retired.
+    pub(crate) made: AtomicU64,
+    pub(crate) retired: AtomicU64,
     pub(crate) expired: AtomicU64,
     pub(crate) evicted: AtomicU64,
     pub(crate) gaps: AtomicU64,
@@ -39,15 +40,15 @@ pub(crate) struct Counters {
 
 impl Shared {
     pub(crate) fn stats(&self) -> Stats {
-        self.directory.remove_retired();
         let counters = &self.counters;
         let (expired, evicted) = (counters.expired.load(Relaxed), counters.evicted.load(Relaxed));
-        let pushed = counters.pushed.sum();
+        let retired = counters.retired.load(Relaxed);
+        let pushed = self.pushers.pushed();
         Stats {
-            channels: self.directory.len(),
+            channels: (self.pushers.made() + counters.made.load(Relaxed)).saturating_sub(retired) as usize,
             patterns: self.patterns.len(),
             messages: pushed.saturating_sub(expired + evicted),
-            bytes: self.history.bytes(),
+            bytes: self.history.bytes() + self.light.bytes(),
             pushed,
             expired,
             evicted,

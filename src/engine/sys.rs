@@ -8,6 +8,7 @@ use std::{io, mem::MaybeUninit, ptr, thread};
 
 /// This clock goes on while the machine is suspended, so that age is real time.
 #[inline]
+#[cfg(not(tmq_loom))]
 pub(crate) fn monotonic_nanos() -> u64 {
     let mut time = MaybeUninit::<libc::timespec>::zeroed();
     // SAFETY: the pointer is valid for a write, and zeroes are a valid `timespec`.
@@ -16,6 +17,39 @@ pub(crate) fn monotonic_nanos() -> u64 {
         time.assume_init()
     };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Starts fetching a cache line that this thread is about to write. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(_address: usize) {
+    // SAFETY: a prefetch is only a hint.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nomem, nostack, preserves_flags));
+    }
+}
+
+/// The same for a line that it may only read, which other threads can then keep too.
+#[inline(always)]
+pub(crate) fn prefetch_shared(_address: usize) {
+    // SAFETY: a prefetch is only a hint.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nomem, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(nomem, nostack, preserves_flags));
+    }
+}
+
+/// Has glibc's allocator give its free pages to the system. By itself it keeps most of them.
+pub(crate) fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Starts a thread that the host's signals are never delivered to.

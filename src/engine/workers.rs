@@ -8,6 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+/// Bytes below which memory is left with the allocator.
+const WORTH_RETURNING: usize = 1 << 20;
+
 #[derive(Default)]
 pub(crate) struct Workers {
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -18,14 +21,16 @@ impl Workers {
     pub(crate) fn start(shared: &Arc<Shared>) -> Result<Self> {
         let workers = Self::default();
         if !MODEL_CHECKING {
-            let (shared, mut oldest) = (Arc::clone(shared), 0);
+            let (shared, mut peak) = (Arc::clone(shared), 0);
             let thread = workers.spawn("tmq-housekeeper", move || {
-                if oldest <= shared.timeline.clock().saturating_sub(shared.retention()) {
-                    oldest = shared.expire();
-                }
-                shared.directory.remove_retired();
+                peak = shared.bytes().max(peak);
+                shared.expire();
                 // Garbage waits for two epochs, and an idle engine has nobody else to turn them.
                 (0..3).for_each(|_| crossbeam_epoch::pin().flush());
+                if shared.bytes() + WORTH_RETURNING < peak / 2 {
+                    peak = 0;
+                    shared.return_memory();
+                }
                 thread::park_timeout(Duration::from_nanos(shared.retention() / 4).min(Duration::from_secs(5)));
             })?;
             workers.threads.lock().unwrap_or_else(PoisonError::into_inner).push(thread);

@@ -40,9 +40,10 @@ fn deliver<'a>(
     };
     if rest.is_empty() && messages.len() <= out.len() {
         // The usual case, in a form that compiles to a tight loop.
-        let count = messages.len();
-        out.iter_mut().zip(messages).for_each(|(slot, message)| _ = slot.write(convert(message)));
-        return count;
+        return messages.fold(0, |count, message| {
+            out[count].write(convert(message));
+            count + 1
+        });
     }
     let direct = if rest.is_empty() { out.len() } else { 0 };
     out[..direct].iter_mut().zip(&mut messages).for_each(|(slot, message)| _ = slot.write(convert(message)));

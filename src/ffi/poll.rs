@@ -8,7 +8,7 @@ use crate::{Engine, Event, Name, Polled};
 use std::ffi::c_char;
 use std::time::Duration;
 
-/// The cursor before all that is kept. It never yields a gap.
+/// The cursor before all that is kept. It yields a gap first if the channel's beginning is gone.
 pub const TMQ_OLDEST: u64 = 0;
 /// The cursor after all that has been pushed.
 pub const TMQ_NOW: u64 = 0xFFFF_FFFF_FFFF_FFFF;

@@ -45,7 +45,7 @@ impl Backlog {
         let token = self.reader.subscribe(channel, since)?;
         self.places.insert(token, self.added);
         self.added += 1;
-        // Cursor 0 would never be a gap, so it is no good for coming back with.
+        // Cursor 0 is a gap only while the engine remembers the channel, so it is no good for coming back with.
         Ok(if matches!(since, NOW | OLDEST) { self.reader.cursor(token).unwrap_or(1) } else { since })
     }
 
@@ -58,10 +58,13 @@ impl Backlog {
 
     /// Sends a page. Returns whether the connection is now live. If not, `Cue::Drained` will come.
     pub(super) fn advance(&mut self, client: &mut Client<'_>, encoding: Encoding) -> Outcome<bool> {
-        let goal = client.engine().latest();
+        let mut goal = client.engine().latest();
         while client.out.len() < PAGE_BYTES {
-            if self.send(client, encoding, None).is_none_or(|reached| reached > goal) && self.join(client, encoding)? {
-                return Ok(true);
+            if !self.send(client, encoding, goal, None) {
+                if self.join(client, encoding)? {
+                    return Ok(true);
+                }
+                goal = client.engine().latest();
             }
         }
         self.reader.release();
@@ -76,33 +79,33 @@ impl Backlog {
         let Some(sent) = sent else { return Ok(false) };
         let channels = tokens.iter().filter_map(|&token| self.reader.topic(token));
         let starts = client.subscribe_after(&channels.zip(sent).collect::<Vec<(Topic<'_>, _)>>(), encoding)?;
-        let last = starts.iter().copied().max();
+        let last = starts.iter().copied().fold(0, u64::max);
         let ends = tokens.into_iter().zip(starts).collect();
-        while self.send(client, encoding, Some(&ends)).is_some_and(|reached| Some(reached) <= last) {}
+        while self.send(client, encoding, last, Some(&ends)) {}
         Ok(true)
     }
 
-    /// Sends one batch, less the messages after their channel's end. Returns how far it has come.
+    /// Sends one batch, less the messages after their channel's end. Returns false if it has sent all up to `goal`.
     fn send(
         &mut self,
         client: &mut Client<'_>,
         encoding: Encoding,
+        goal: Timestamp,
         ends: Option<&HashMap<Token, Timestamp>>,
-    ) -> Option<Timestamp> {
-        let (mut reached, mut sent) = (None, 0);
-        for (mut origin, run) in self.reader.try_recv(EVENTS_PER_LOOK).runs() {
+    ) -> bool {
+        let Some(batch) = self.reader.recv_until(goal, EVENTS_PER_LOOK) else { return false };
+        let mut sent = 0;
+        for (mut origin, run) in batch.runs() {
             let end = ends.map_or(Timestamp::MAX, |ends| ends[&origin.token]);
             origin.token = replay_token(self.places[&origin.token]);
             match run {
                 Ok(messages) => messages.for_each(|message| {
-                    reached = Some(message.timestamp);
                     if message.timestamp <= end {
                         encoding.encode(Event::Message(origin, message), client.out);
                         sent += 1;
                     }
                 }),
                 Err(mut gap) => {
-                    reached = reached.or(Some(0));
                     if gap.timestamp > end {
                         // The feed has what came after the end.
                         gap = Gap { timestamp: end, missed: None };
@@ -112,6 +115,6 @@ impl Backlog {
             }
         }
         client.counters().deliveries.add(sent);
-        reached
+        true
     }
 }

@@ -11,11 +11,12 @@ use crossbeam_utils::CachePadded;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-/// What publishing costs the loops, in bytes.
+/// What publishing costs, in bytes: the frames that the loops make, or what the history has `stored` if that is
+/// more. A loop is then never as far behind as eviction would need it to be.
 #[inline]
-pub(super) fn cost(channel: Name<'_>, payloads: &[&[u8]]) -> usize {
+pub(super) fn cost(channel: Name<'_>, payloads: &[&[u8]], stored: usize) -> usize {
     const PER_MESSAGE: usize = 64;
-    payloads.iter().map(|payload| payload.len() + channel.bytes.len() + PER_MESSAGE).sum()
+    payloads.iter().map(|payload| payload.len() + channel.bytes.len() + PER_MESSAGE).sum::<usize>().max(stored)
 }
 
 pub(super) struct Pressure {

@@ -9,14 +9,16 @@ mod stream;
 mod waiter;
 
 pub(crate) use stream::Callback;
-pub(crate) use waiter::Waiters;
 
 use super::Message;
 use super::channel::Channel;
+use super::patterns::Pattern;
+use super::roster::Roster;
 use super::shared::Shared;
-use super::sync::{AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
+use super::sync::{Acquire, AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
+use waiter::Waiters;
 
 /// The most messages of other pushes that one push delivers to one subscription.
 const HELPING_LIMIT: usize = if MODEL_CHECKING { 1 } else { 256 };
@@ -47,11 +49,35 @@ trait Subscriber: Send + Sync {
     fn handed_over(&self) -> &AtomicBool;
 }
 
-/// What a pusher has just appended.
+/// A channel's callbacks and waiters.
+#[derive(Default)]
+pub(crate) struct Listeners {
+    callbacks: Roster<Callback>,
+    waiters: Waiters,
+}
+
+impl Channel {
+    /// Whether a push has user code to run, patterns apart.
+    #[inline(always)]
+    pub(crate) fn has_listeners(&self) -> bool {
+        self.listeners.get().is_some_and(|listeners| listeners.callbacks.any_flagged() || listeners.waiters.any())
+    }
+
+    /// Whether a callback has yet to have all of the first `sequence` messages.
+    pub(crate) fn has_callback_before(&self, sequence: u64) -> bool {
+        let is_before = |callback: &Callback| callback.position.load(Acquire) < sequence;
+        self.listeners.get().is_some_and(|listeners| listeners.callbacks.any(&is_before))
+    }
+
+    fn waiters(&self) -> &Waiters {
+        &self.listeners.get_or_default().waiters
+    }
+}
+
+/// The last message that a pusher has just appended.
 pub(crate) struct Fresh<'a> {
-    pub(crate) count: usize,
-    /// The last message, and how many precede it in its channel.
     pub(crate) message: Message<'a>,
+    /// How many precede it in its channel.
     pub(crate) sequence: u64,
 }
 
@@ -62,25 +88,30 @@ pub(crate) struct Courier {
 }
 
 impl Shared {
-    pub(crate) fn run_callbacks(&self, channel: &Channel, fresh: &Fresh<'_>) {
-        let limit = fresh.count + HELPING_LIMIT;
+    /// Runs the callbacks of `channel`, if it has any, then those of `patterns`, and then its waiters.
+    pub(crate) fn run_callbacks<'a>(
+        &self,
+        channel: Option<&Channel>,
+        patterns: impl Iterator<Item = &'a Arc<Pattern>>,
+        fresh: Option<&Fresh<'_>>,
+        pushed: usize,
+    ) {
+        let limit = pushed + HELPING_LIMIT;
         let deliver = |callback: &Arc<Callback>, fresh| {
             if !callback.deliver(self, fresh, limit) {
                 self.hand_over(Arc::clone(callback) as _);
             }
         };
-        channel.callbacks.visit_flagged(&mut |callback| {
-            deliver(callback, Some(fresh));
-            true
-        });
-        if channel.matches.has_callbacks() {
-            for pattern in channel.matches.load().iter().flat_map(|matched| &matched.patterns) {
-                if let Some(callback) = pattern.callback.as_ref().and_then(std::sync::Weak::upgrade) {
-                    deliver(&callback, None);
-                }
-            }
+        if let Some(listeners) = channel.and_then(|channel| channel.listeners.get()) {
+            listeners.callbacks.visit_flagged(&mut |callback| {
+                deliver(callback, fresh);
+                true
+            });
         }
-        if channel.waiters.any() {
+        patterns
+            .filter_map(|pattern| pattern.callback.as_ref()?.upgrade())
+            .for_each(|callback| deliver(&callback, None));
+        if let Some(channel) = channel.filter(|channel| channel.waiters().any()) {
             self.fire_waiters(channel);
         }
     }

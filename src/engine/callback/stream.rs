@@ -2,12 +2,19 @@
 
 use super::gate::{Gate, Turn};
 use super::{Fresh, HELPING_LIMIT, Subscriber, Subscription};
-use crate::engine::log::{Cursor, Next};
+use crate::engine::log::Cursor;
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
-use crate::engine::sync::{AtomicBool, AtomicU64, Release};
-use crate::engine::{ChannelHandle, Engine, Event, NOW, Name, Origin, Reader, Result, Timestamp, Token, Topic};
+use crate::engine::sync::{AtomicBool, AtomicU64, MODEL_CHECKING, Release};
+use crate::engine::{ChannelHandle, Engine, Event, Name, Origin, Reader, Result, Timestamp, Token, Topic};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// The courier goes on to the next subscriber after the call that passes this.
+const COURIER_TURN: Duration = Duration::from_millis(1);
+
+/// The most messages that a callback keeps in memory while it runs.
+const READ_AHEAD: usize = 256;
 
 type Handler = Box<dyn FnMut(Event<'_>) + Send>;
 
@@ -31,7 +38,7 @@ struct Followed {
 
 impl Drop for Followed {
     fn drop(&mut self) {
-        self.seat.inspect(|&seat| self.handle.channel.callbacks.leave(seat));
+        self.seat.inspect(|&seat| self.handle.channel().listeners.get_or_default().callbacks.leave(seat));
     }
 }
 
@@ -57,17 +64,17 @@ impl Callback {
         announce(Subscription { subscriber: Arc::clone(&callback) as _ });
         let join = |(source, _): &mut (Source, Handler)| match source {
             Source::Channel(followed) => {
-                let callbacks = &followed.handle.channel.callbacks;
+                let callbacks = &followed.handle.channel().listeners.get_or_default().callbacks;
                 callbacks.flag(*followed.seat.insert(callbacks.join(&callback)));
                 followed.handle.set_weight(1);
             }
             Source::Pattern(reader) => {
-                reader.add_pattern(topic.bytes(), since, Some(Arc::downgrade(&callback)));
+                reader.add_pattern(topic.bytes(), since, 1, Some(Arc::downgrade(&callback)));
             }
         };
         // The replay belongs to this call. A flood that outruns the callback does not.
         let free_until = shared.timeline.latest();
-        let mut delivery = Delivery { callback: &callback, shared, left: HELPING_LIMIT, free_until };
+        let mut delivery = Delivery { callback: &callback, shared, left: HELPING_LIMIT, free_until, deadline: None };
         if callback.gate.run_first(join, |subscriber| delivery.turn(subscriber, None)) == Turn::Unfinished {
             shared.hand_over(Arc::clone(&callback) as _);
         }
@@ -76,7 +83,8 @@ impl Callback {
 
     fn follow(engine: &Engine, name: Name<'_>, since: Timestamp) -> Result<(Source, u64)> {
         let handle = engine.channel(name)?;
-        let cursor = engine.shared().start(&handle.channel, since);
+        let mut cursor = engine.shared().start(handle.channel(), since);
+        cursor.release_all();
         let position = cursor.sequence();
         Ok((Source::Channel(Followed { handle, cursor, seat: None }), position))
     }
@@ -84,7 +92,7 @@ impl Callback {
     /// Delivers at most `limit` events. Returns false if more are left.
     #[inline]
     pub(super) fn deliver(&self, shared: &Shared, mut fresh: Option<&Fresh<'_>>, limit: usize) -> bool {
-        let mut delivery = Delivery { callback: self, shared, left: limit, free_until: 0 };
+        let mut delivery = Delivery { callback: self, shared, left: limit, free_until: 0, deadline: None };
         self.gate.run(|subscriber| delivery.turn(subscriber, fresh.take())) != Turn::Unfinished
     }
 }
@@ -96,6 +104,7 @@ struct Delivery<'a> {
     left: usize,
     /// Messages up to this time are not counted against `left`.
     free_until: Timestamp,
+    deadline: Option<Instant>,
 }
 
 impl Delivery<'_> {
@@ -117,13 +126,16 @@ impl Delivery<'_> {
             self.left -= 1;
         }
         self.shared.shielded(|| handler(event));
+        if self.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+            self.left = 0;
+        }
         true
     }
 
     #[inline]
     fn channel(&mut self, followed: &mut Followed, handler: &mut Handler, fresh: Option<&Fresh<'_>>) -> Turn {
         let Followed { handle, cursor, .. } = followed;
-        let Name { namespace, bytes: channel } = handle.channel.name();
+        let Name { namespace, bytes: channel } = handle.name();
         let origin = Origin { namespace, channel, pattern: None, token: Token::default() };
         let turn = match fresh {
             // The usual case needs no look at the log. Any later message has a pusher of its own,
@@ -145,32 +157,33 @@ impl Delivery<'_> {
         handler: &mut Handler,
         origin: Origin<'_>,
     ) -> Turn {
-        let index = self.shared.history.of(&handle.channel);
-        let turn = loop {
-            let open = match cursor.peek(&index) {
-                Next::End | Next::Closed => break Turn::Done,
-                _ if self.left == 0 => break Turn::Unfinished,
-                Next::Gap => cursor.take_gap().is_some_and(|gap| {
-                    self.shared.count_gap(true);
-                    self.call(handler, Event::Gap(origin, gap))
-                }),
-                Next::Message(_) => {
-                    let run = cursor.take(self.left, NOW);
-                    cursor.messages(&run).all(|message| self.call(handler, Event::Message(origin, message)))
-                }
-            };
-            if !open {
-                break Turn::Close;
+        while cursor.has_gap() || self.shared.end(handle.channel()) > cursor.sequence() {
+            if self.left == 0 {
+                return Turn::Unfinished;
             }
-            cursor.release_passed();
-        };
-        cursor.release_all();
-        turn
+            let polled = self.shared.read(handle.channel(), std::mem::take(cursor), self.left.min(READ_AHEAD));
+            self.shared.count_gap(polled.gap.is_some());
+            if polled.gap.is_some_and(|gap| !self.call(handler, Event::Gap(origin, gap))) {
+                return Turn::Close;
+            }
+            *cursor = polled.start.clone();
+            for message in polled.messages() {
+                if self.left == 0 {
+                    break;
+                }
+                if !self.call(handler, Event::Message(origin, message)) {
+                    return Turn::Close;
+                }
+                cursor.skip(cursor.sequence(), message.timestamp);
+            }
+        }
+        Turn::Done
     }
 
     fn pattern(&mut self, reader: &mut Reader, handler: &mut Handler) -> Turn {
         while self.left > 0 {
-            let batch = reader.try_recv(self.left);
+            // A batch cannot be given back, and any call may be the last before the deadline.
+            let batch = reader.try_recv(if self.deadline.is_some() { 1 } else { self.left });
             if batch.is_empty() {
                 reader.release();
                 return Turn::Done;
@@ -185,7 +198,10 @@ impl Delivery<'_> {
 
 impl Subscriber for Callback {
     fn catch_up(&self, shared: &Shared) -> bool {
-        self.deliver(shared, None, HELPING_LIMIT)
+        let (left, deadline) =
+            if MODEL_CHECKING { (1, None) } else { (usize::MAX, Some(Instant::now() + COURIER_TURN)) };
+        let mut delivery = Delivery { callback: self, shared, left, free_until: 0, deadline };
+        self.gate.run(|subscriber| delivery.turn(subscriber, None)) != Turn::Unfinished
     }
 
     fn end(&self) {

@@ -6,7 +6,7 @@
 use super::gate::{Gate, Turn};
 use super::{HELPING_LIMIT, Subscriber, Subscription};
 use crate::engine::channel::Channel;
-use crate::engine::log::{Cursor, Next};
+use crate::engine::log::Cursor;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicBool, AtomicUsize, CopyOnWrite, Relaxed, Stack};
 use crate::engine::{ChannelHandle, Polled, Timestamp};
@@ -15,7 +15,7 @@ use std::sync::Arc;
 type Handler = Box<dyn FnOnce(&Polled) + Send>;
 
 #[derive(Default)]
-pub(crate) struct Waiters {
+pub(super) struct Waiters {
     stack: Stack<Arc<Waiter>>,
     /// Those that pushers have taken off the stack and are firing.
     firing: CopyOnWrite<Vec<Arc<Due>>>,
@@ -25,7 +25,7 @@ pub(crate) struct Waiters {
 
 impl Waiters {
     #[inline]
-    pub(crate) fn any(&self) -> bool {
+    pub(super) fn any(&self) -> bool {
         !self.stack.is_empty() || !self.firing.is_empty()
     }
 
@@ -66,7 +66,7 @@ impl Waiter {
     fn try_fire(&self, shared: &Shared, last: &mut LastRead) -> Turn {
         self.gate.run(|pending| {
             let key = (self.sequence, pending.limit);
-            let channel = &pending.handle.channel;
+            let channel = pending.handle.channel();
             let polled = match last {
                 Some((read, polled)) if *read == key && !pending.cursor.has_gap() => polled,
                 _ => {
@@ -106,12 +106,12 @@ impl Subscriber for Waiter {
 impl Drop for Pending {
     /// Keeps the waiters that gave up from piling up on a quiet channel.
     fn drop(&mut self) {
-        let channel = &self.handle.channel;
+        let channel = self.handle.channel();
         let gave_up = self.handler.is_some();
-        if gave_up && channel.waiters.gave_up.fetch_add(1, Relaxed) > channel.holders.load(Relaxed) + 16 {
-            channel.waiters.gave_up.store(0, Relaxed);
+        if gave_up && channel.waiters().gave_up.fetch_add(1, Relaxed) > channel.holders() + 16 {
+            channel.waiters().gave_up.store(0, Relaxed);
             let shared = self.handle.engine.shared();
-            shared.put_back(channel, channel.waiters.stack.take());
+            shared.put_back(channel, channel.waiters().stack.take());
         }
     }
 }
@@ -125,9 +125,11 @@ impl Shared {
         handler: Handler,
         announce: impl FnOnce(Subscription),
     ) {
-        let channel = Arc::clone(&handle.channel);
-        let mut cursor = self.start(&channel, since);
-        let must_wait = cursor.peek(&self.history.of(&channel)) == Next::End;
+        // The waiter's own hold ends when it fires, which may be at once.
+        let held = self.hold_again(handle.channel());
+        let channel = &*held;
+        let mut cursor = self.start(channel, since);
+        let must_wait = !cursor.has_gap() && self.end(channel) == cursor.sequence();
         cursor.release_all();
         handle.set_weight(1);
         let waiter = Arc::new(Waiter {
@@ -137,27 +139,28 @@ impl Shared {
         });
         announce(Subscription { subscriber: Arc::clone(&waiter) as _ });
         if must_wait {
-            channel.waiters.stack.push(Arc::clone(&waiter));
+            channel.waiters().stack.push(Arc::clone(&waiter));
         }
-        let due = !must_wait || channel.log.tail().1.sequence > waiter.sequence;
+        let due = !must_wait || self.end(channel) > waiter.sequence;
         if due && !waiter.catch_up(self) {
             self.hand_over(waiter);
         }
+        self.release(held);
     }
 
     pub(super) fn fire_waiters(&self, channel: &Channel) {
-        channel.waiters.gave_up.store(0, Relaxed);
-        let waiters = channel.waiters.stack.take();
-        let end = channel.log.tail().1.sequence;
+        channel.waiters().gave_up.store(0, Relaxed);
+        let waiters = channel.waiters().stack.take();
+        let end = self.end(channel);
         // Those that came after the push go back before any user code can hold them up.
         let (due, early): (Vec<_>, _) = waiters.into_iter().partition(|waiter| waiter.sequence < end);
         self.put_back(channel, early);
         let due = Arc::new(Due { waiters: due, next: AtomicUsize::new(0) });
         if due.waiters.len() > 1 {
-            channel.waiters.change_firing(|firing| firing.push(Arc::clone(&due)));
+            channel.waiters().change_firing(|firing| firing.push(Arc::clone(&due)));
         }
         self.fire(channel, &due, usize::MAX);
-        for others in channel.waiters.firing.load().iter().flat_map(|firing| firing.iter()) {
+        for others in channel.waiters().firing.load().iter().flat_map(|firing| firing.iter()) {
             self.fire(channel, others, HELPING_LIMIT);
         }
     }
@@ -168,7 +171,7 @@ impl Shared {
             let index = due.next.fetch_add(1, Relaxed);
             let Some(waiter) = due.waiters.get(index) else { return };
             if index > 0 && index + 1 == due.waiters.len() {
-                channel.waiters.change_firing(|firing| firing.retain(|other| !Arc::ptr_eq(other, due)));
+                channel.waiters().change_firing(|firing| firing.retain(|other| !Arc::ptr_eq(other, due)));
             }
             if waiter.try_fire(self, &mut last) == Turn::Unfinished {
                 self.hand_over(Arc::clone(waiter) as _);
@@ -182,8 +185,8 @@ impl Shared {
         if waiters.is_empty() {
             return;
         }
-        waiters.iter().for_each(|waiter| channel.waiters.stack.push(Arc::clone(waiter)));
-        let end = channel.log.tail().1.sequence;
+        waiters.iter().for_each(|waiter| channel.waiters().stack.push(Arc::clone(waiter)));
+        let end = self.end(channel);
         waiters.into_iter().filter(|waiter| waiter.sequence < end).for_each(|waiter| self.hand_over(waiter));
     }
 }

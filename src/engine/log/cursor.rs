@@ -25,6 +25,8 @@ pub(crate) struct Cursor {
     current: Option<Lease>,
     /// Segments that the cursor has left, kept for the runs that were taken from them.
     passed: Vec<Lease>,
+    /// The id of the log that those are in, for a cursor that can outlast it. Otherwise 0.
+    log: u64,
 }
 
 /// What is at a cursor.
@@ -34,7 +36,7 @@ pub(crate) enum Next {
     Gap,
     /// Nothing yet.
     End,
-    /// Nothing ever again: the channel has retired.
+    /// Nothing ever again: the log has closed.
     Closed,
 }
 
@@ -52,6 +54,20 @@ impl Run {
     }
 }
 
+/// Consecutive messages that stay readable while this lives.
+#[derive(Clone)]
+pub(crate) struct Excerpt {
+    lease: Lease,
+    slots: Range<usize>,
+}
+
+impl Excerpt {
+    #[inline]
+    pub(crate) fn messages(&self) -> impl ExactSizeIterator<Item = Message<'_>> {
+        self.lease.messages(self.slots.clone())
+    }
+}
+
 /// The end of the slots at the start of `range` for which `holds`.
 #[inline]
 fn partition(mut range: Range<usize>, holds: impl Fn(usize) -> bool) -> usize {
@@ -63,6 +79,11 @@ fn partition(mut range: Range<usize>, holds: impl Fn(usize) -> bool) -> usize {
 }
 
 impl Cursor {
+    /// The position after `sequence` messages, the last at `previous`.
+    pub(crate) fn at(sequence: u64, previous: Timestamp) -> Self {
+        Self { sequence, previous, ..Self::default() }
+    }
+
     /// The position of the first message that is later than `time` and still kept.
     pub(crate) fn seek(index: &impl Index, time: Timestamp) -> Self {
         let log = index.log();
@@ -133,10 +154,16 @@ impl Cursor {
             return;
         }
         let found = Self::seek(index, self.previous);
-        if found.sequence > self.sequence {
-            self.add_gap(Gap { timestamp: found.previous, missed: Some(found.sequence - self.sequence) });
+        self.pass_lost(found.sequence, found.previous);
+        self.current = found.current;
+    }
+
+    /// Passes, as a gap, what it has not had of the first `sequence` messages, the last at `previous`.
+    pub(crate) fn pass_lost(&mut self, sequence: u64, previous: Timestamp) {
+        if sequence > self.sequence {
+            self.add_gap(Gap { timestamp: previous, missed: Some(sequence - self.sequence) });
+            (self.sequence, self.previous) = (sequence, previous);
         }
-        (self.sequence, self.previous, self.current) = (found.sequence, found.previous, found.current);
     }
 
     /// Passes up to `limit` messages of the current segment that are no later than `until`.
@@ -172,15 +199,35 @@ impl Cursor {
 
     #[inline]
     pub(crate) fn messages<'a>(&'a self, run: &Run) -> impl ExactSizeIterator<Item = Message<'a>> + use<'a> {
-        let lease = self.passed.get(run.segment).or(self.current.as_ref());
-        let lease = lease.expect("a run is read before its segment is let go");
-        lease.messages(run.slots.clone())
+        self.segment_of(run).messages(run.slots.clone())
+    }
+
+    pub(crate) fn keep(&self, run: &Run) -> Excerpt {
+        Excerpt { lease: self.segment_of(run).clone(), slots: run.slots.clone() }
+    }
+
+    #[inline]
+    fn segment_of(&self, run: &Run) -> &Lease {
+        self.passed.get(run.segment).or(self.current.as_ref()).expect("a run is read before its segment is let go")
     }
 
     /// About how many bytes each message of the current segment takes.
     #[inline]
     pub(crate) fn bytes_per_message(&self) -> usize {
         self.current.as_ref().map_or(0, Lease::bytes_per_message)
+    }
+
+    /// The same position, for use in the log with the id `log`. It keeps no segment of another.
+    pub(crate) fn in_log(mut self, log: u64) -> Self {
+        if self.log != 0 && self.log != log {
+            self.release_all();
+        }
+        Self { log, ..self }
+    }
+
+    /// Whether a seek has come to the end of a log that has closed.
+    pub(crate) fn is_at_close(&self) -> bool {
+        self.current.as_ref().is_some_and(|lease| lease.is_stub() && lease.end().is_closed())
     }
 
     /// Ends every run.

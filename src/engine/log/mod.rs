@@ -1,4 +1,4 @@
-//! One channel's messages: a lock-free chain of [segments](segment).
+//! A heavy channel's messages: a lock-free chain of [segments](segment).
 //!
 //! A log has exactly one open [slot](slot), at its end, and every change is a compare-and-swap
 //! on that slot:
@@ -21,19 +21,19 @@
 #![allow(unsafe_code)]
 
 mod cursor;
-mod pool;
 mod segment;
 mod shape;
 mod slot;
 
-pub(crate) use cursor::{Cursor, Index, Next, Run};
-pub(crate) use pool::Pool;
-pub(crate) use segment::{End, Lease, Segment};
+pub(crate) use cursor::{Cursor, Excerpt, Index, Next, Run};
+pub(crate) use segment::{End, Lease, Segment, record_words};
 pub(crate) use shape::Growth;
 
 use super::Timestamp;
+use super::pool::Pool;
 use super::sync::{AtomicPtr, Relaxed, SeqCst};
-use super::timeline::Timeline;
+use super::sys::prefetch_shared;
+use super::timeline::Stamps;
 use crossbeam_epoch as epoch;
 use crossbeam_utils::Backoff;
 use segment::{Place, Unlinked};
@@ -48,10 +48,8 @@ pub(crate) struct Log {
 
 /// What an append needs from the engine.
 pub(crate) struct Append<'a, G: Fn() -> Growth> {
-    pub(crate) timeline: &'a Timeline,
     pub(crate) pool: &'a Arc<Pool>,
     pub(crate) growth: G,
-    pub(crate) earliest: Timestamp,
     pub(crate) mark: u8,
 }
 
@@ -61,9 +59,10 @@ pub(crate) enum Refused {
 }
 
 impl Log {
-    /// Fails if there is no memory.
-    pub(crate) fn new(pool: &Arc<Pool>) -> Option<Self> {
-        let stub = Unlinked::new(Shape::STUB, None, pool)?.link(Place::default(), 0, |_| true).ok()?;
+    /// A log that follows on from `first` messages, the last at `previous`. Fails if there is no memory.
+    pub(crate) fn new(pool: &Arc<Pool>, first: u64, previous: Timestamp) -> Option<Self> {
+        let place = Place { ordinal: 0, previous, first, start: previous };
+        let stub = Unlinked::new(Shape::STUB, None, pool)?.link(place, 0, |_| true).ok()?;
         Some(Self { head: AtomicPtr::new(stub.address()), tail: AtomicPtr::new(stub.address()) })
     }
 
@@ -78,6 +77,20 @@ impl Log {
                 return leased;
             }
         }
+    }
+
+    /// Starts fetching the last segment's header.
+    #[inline]
+    pub(crate) fn prefetch_tail(&self) {
+        let tail = self.tail.load(Relaxed).addr();
+        [0, 64, size_of::<Segment>() - 1].into_iter().for_each(|offset| prefetch_shared(tail + offset));
+    }
+
+    /// Starts fetching where the next message will go.
+    #[inline]
+    pub(crate) fn prefetch_end(&self, _: &epoch::Guard) {
+        // SAFETY: as in `enter`.
+        unsafe { &*self.tail.load(SeqCst) }.prefetch_end();
     }
 
     pub(crate) fn head(&self) -> Lease {
@@ -121,34 +134,52 @@ impl Log {
     }
 
     /// Appends `first`, and as many of `rest` as go into the same segment without a struggle.
-    /// The lease says which they are.
+    /// Returns how many that is. `recent` is any lease at all, which is used again if it is on the tail.
     #[inline(always)]
     pub(crate) fn append<G: Fn() -> Growth>(
         &self,
         how: &Append<'_, G>,
+        stamps: &mut Stamps<'_>,
+        recent: Option<Lease>,
         first: &[u8],
         rest: &[impl AsRef<[u8]>],
-    ) -> Result<Lease, Refused> {
-        let mut lease = self.append_one(how, first)?;
+    ) -> Result<(Lease, usize), Refused> {
+        let (mut lease, mut count) = (self.append_one(how, stamps, recent, first)?, 1);
+        stamps.advance();
         for payload in rest {
             let Some(record) = lease.add_record(how.mark, payload.as_ref()) else { break };
             let end = lease.end();
-            let Slot::Open { floor } = end.slot else { break };
-            let timestamp = how.timeline.after(floor.max(end.last));
+            let (Slot::Open { floor }, true) = (end.slot, end.index < lease.capacity()) else { break };
+            let timestamp = stamps.after(floor.max(end.last));
             if !(lease.can_commit(&end, timestamp) && lease.commit(&end, record, timestamp)) {
                 break;
             }
+            stamps.advance();
+            count += 1;
         }
-        Ok(lease)
+        Ok((lease, count))
     }
 
     #[inline(always)]
-    fn append_one<G: Fn() -> Growth>(&self, how: &Append<'_, G>, payload: &[u8]) -> Result<Lease, Refused> {
+    fn append_one<G: Fn() -> Growth>(
+        &self,
+        how: &Append<'_, G>,
+        stamps: &mut Stamps<'_>,
+        recent: Option<Lease>,
+        payload: &[u8],
+    ) -> Result<Lease, Refused> {
         // Kept across lost races: a large message that was copied for each would never win one.
         let mut next_segment = None;
         let backoff = Backoff::new();
+        let mut recent = recent.filter(|lease| lease.address() == self.tail.load(SeqCst));
         loop {
-            let (mut lease, record) = Self::enter(&self.tail, |tail| Lease::with_record(tail, how.mark, payload));
+            let (mut lease, record) = match recent.take() {
+                Some(mut lease) => {
+                    let record = lease.add_record(how.mark, payload);
+                    (lease, record)
+                }
+                None => Self::enter(&self.tail, |tail| Lease::with_record(tail, how.mark, payload)),
+            };
             loop {
                 let end = lease.end();
                 let floor = match end.slot {
@@ -156,9 +187,7 @@ impl Log {
                     Slot::Link { address } => break self.move_tail(&lease, address),
                     _ => return Err(Refused::Closed),
                 };
-                // No cursor is ahead of an assigned time, though `disturb_closing` may have moved the floor there.
-                let is_free = how.earliest > floor || how.timeline.is_assigned;
-                let timestamp = if is_free { how.earliest } else { how.timeline.after(floor) };
+                let timestamp = stamps.after(floor);
                 if let Some(record) = record.filter(|_| lease.can_commit(&end, timestamp)) {
                     if lease.commit(&end, record, timestamp) {
                         return Ok(lease);
@@ -243,7 +272,7 @@ impl Log {
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        self.tail().1.slot == Slot::Closed
+        self.tail().1.is_closed()
     }
 
     /// Removes `head`, a segment of this log, if it is still the first and still ends at `end`.

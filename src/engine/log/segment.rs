@@ -11,14 +11,15 @@
 //! try for a lease. A stalled thread thus holds one body, not every body retired since it stalled.
 #![allow(unsafe_code)]
 
-use super::pool::{Body, Pool};
 use super::shape::Shape;
 use super::slot::{MAX_DELAY, OFFSET_BITS, Slot};
+use crate::engine::pool::{Body, FULL_WORDS, Pool};
 use crate::engine::sync::{Acquire, AtomicU64, Relaxed, SeqCst};
+use crate::engine::sys::prefetch;
 use crate::engine::{Message, Timestamp};
 use crossbeam_epoch as epoch;
 use crossbeam_utils::Backoff;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::ptr::{self, NonNull};
 use std::{mem, slice, sync::Arc};
 
@@ -27,12 +28,17 @@ const FIELD: u64 = (1 << FIELD_BITS) - 1;
 const ONE_APPENDED: u64 = 1 << FIELD_BITS;
 const ONE_LEASE: u64 = 1 << (2 * FIELD_BITS);
 const BEGAN: u64 = 1 << (2 * FIELD_BITS);
+const ROOM_SHIFT: u32 = 2 * FIELD_BITS + 1;
+const STREAK_SHIFT: u32 = ROOM_SHIFT + 2 * OFFSET_BITS;
+/// A lease reserves for one more record each time, up to this many more, and up to this many words.
+const LONGEST_STREAK: u64 = 15;
+const MOST_ROOM: usize = 256;
 
 /// The fields that readers use, from `place.first` on, are a cache line away from `state`, which pushers keep writing.
 #[repr(C)]
 pub(crate) struct Segment {
     /// `leases:34 appended:15 reserved:15`. `reserved` counts words of record room. `appended`
-    /// counts messages whose pusher has let go, so the first open slot is no earlier. Once `leases`
+    /// counts messages that their pusher has told of, so the first open slot is no earlier. Once `leases`
     /// is 0 it stays 0.
     state: AtomicU64,
     /// Words of records that can be reserved.
@@ -74,18 +80,8 @@ pub(super) struct Record {
 }
 
 #[inline]
-pub(super) fn record_words(len: usize) -> usize {
+pub(crate) fn record_words(len: usize) -> usize {
     1 + len.div_ceil(8)
-}
-
-/// Starts fetching a cache line that this thread is about to write.
-#[inline(always)]
-fn prefetch(_address: *const u64) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch is only a hint, and any address will do.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _address.addr(), options(nomem, nostack, preserves_flags));
-    }
 }
 
 impl Segment {
@@ -97,34 +93,52 @@ impl Segment {
     /// Takes a lease, unless the body is gone, and in the same step `words` of room if they fit.
     #[inline]
     fn lease_and_reserve(&self, words: usize) -> Option<(Lease, Option<usize>)> {
-        let (state, offset) = self.reserve(words, ONE_LEASE)?;
-        Some((Lease { segment: self.address, progress: (state / ONE_APPENDED) & FIELD }, offset))
+        let (state, room) = self.reserve(words..=words, 0..0, ONE_LEASE)?;
+        Some((Lease { segment: self.address, progress: (state / ONE_APPENDED) & FIELD }, room.map(|room| room.start)))
     }
 
-    #[inline]
-    fn reserve(&self, words: usize, leases: u64) -> Option<(u64, Option<usize>)> {
+    /// Reserves as many of `words` as fit, unless even the least do not, and adds `change` to the state.
+    /// It takes `unused` back first, if nobody has reserved since. Returns the state before, and the room.
+    #[inline(always)]
+    fn reserve(
+        &self,
+        words: RangeInclusive<usize>,
+        unused: Range<usize>,
+        change: u64,
+    ) -> Option<(u64, Option<Range<usize>>)> {
         let backoff = Backoff::new();
         loop {
             let state = self.state.load(Acquire);
             if state < ONE_LEASE {
                 return None;
             }
-            let reserved = (state & FIELD) as usize;
-            let fits = reserved + words <= self.room;
-            let new = state + leases + if fits { words as u64 } else { 0 };
+            let start =
+                Some((state & FIELD) as usize).filter(|&reserved| reserved != unused.end).unwrap_or(unused.start);
+            let room = (start + words.start() <= self.room).then(|| start..self.room.min(start + words.end()));
+            let new = (state & !FIELD) + change + room.as_ref().map_or(start, |room| room.end) as u64;
             if self.state.compare_exchange(state, new, Acquire, Relaxed).is_ok() {
-                return Some((state, fits.then_some(reserved)));
+                return Some((state, room));
             }
             backoff.spin();
         }
+    }
+
+    #[inline]
+    pub(super) fn prefetch_end(&self) {
+        let state = self.state.load(Relaxed);
+        let record = self.records.addr().get() + 8 * (state & FIELD) as usize;
+        [self.slots.addr().get() + 8 * ((state / ONE_APPENDED) & FIELD) as usize, record, record + 64]
+            .into_iter()
+            .for_each(prefetch);
     }
 }
 
 /// Keeps a segment's messages readable. It is small enough to travel in registers.
 pub(crate) struct Lease {
     segment: NonNull<Segment>,
-    /// `began:1 appended:15 known_filled:15`. Every slot before `known_filled` holds a message.
-    /// `appended` counts those of this lease, and `began` says that the segment's first is one.
+    /// `streak:5 room:28 began:1 appended:15 known_filled:15`. Every slot before `known_filled` holds a
+    /// message. `appended` counts those of this lease that the segment has not been told of, and `began`
+    /// says that the segment's first is one. `streak` counts its reservations.
     progress: u64,
 }
 
@@ -150,6 +164,10 @@ impl End {
     pub(crate) fn is_open(&self) -> bool {
         matches!(self.slot, Slot::Open { .. })
     }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.slot == Slot::Closed
+    }
 }
 
 const SLOT_WORDS: usize = size_of::<AtomicU64>().div_ceil(8);
@@ -164,12 +182,43 @@ impl Lease {
         Some((lease, record))
     }
 
-    /// Copies `payload` in if there is room for it.
+    /// Copies `payload` in if there is room for it. A lease that keeps doing so reserves for several at once.
+    #[inline(always)]
+    pub(super) fn add_record(&mut self, mark: u8, payload: &[u8]) -> Option<Record> {
+        let words = record_words(payload.len());
+        if self.room().len() < words {
+            self.reserve_more(words)?;
+        }
+        let room = self.room();
+        self.set_room(room.start + words..room.end);
+        // SAFETY: this lease reserved the room, and has now taken it off its own.
+        Some(unsafe { self.write(room.start, mark, payload) })
+    }
+
+    /// Also tells the segment of the messages that this lease has appended.
     #[inline]
-    pub(super) fn add_record(&self, mark: u8, payload: &[u8]) -> Option<Record> {
-        let offset = self.segment().reserve(record_words(payload.len()), 0)?.1?;
-        // SAFETY: the room was reserved just now, for this payload.
-        Some(unsafe { self.write(offset, mark, payload) })
+    fn reserve_more(&mut self, words: usize) -> Option<()> {
+        let streak = self.progress >> STREAK_SHIFT;
+        let wanted = (words * (1 + streak as usize)).min(MOST_ROOM).max(words);
+        let reserved = self.segment().reserve(words..=wanted, self.room(), self.appended() * ONE_APPENDED);
+        let (state, room) = reserved.expect("a lease keeps the body");
+        let known_filled = (self.progress & FIELD).max((state / ONE_APPENDED) & FIELD);
+        self.progress = (streak + 1).min(LONGEST_STREAK) << STREAK_SHIFT | self.progress & BEGAN | known_filled;
+        self.set_room(room?);
+        Some(())
+    }
+
+    /// Words that it has reserved and not written.
+    #[inline(always)]
+    fn room(&self) -> Range<usize> {
+        let field = |shift: u32| (self.progress >> shift & FIELD >> 1) as usize;
+        field(ROOM_SHIFT)..field(ROOM_SHIFT + OFFSET_BITS)
+    }
+
+    #[inline(always)]
+    fn set_room(&mut self, room: Range<usize>) {
+        let packed = (room.end as u64) << OFFSET_BITS | room.start as u64;
+        self.progress = self.progress & !(((1 << (2 * OFFSET_BITS)) - 1) << ROOM_SHIFT) | packed << ROOM_SHIFT;
     }
 
     /// # Safety
@@ -184,8 +233,8 @@ impl Lease {
         }
         // Segments come round through the whole history, so the next records' lines are cold.
         let next = self.segment().records.as_ptr().wrapping_add(offset + record_words(payload.len()));
-        prefetch(next.wrapping_add(16));
-        prefetch(next.wrapping_add(24));
+        prefetch(next.wrapping_add(16).addr());
+        prefetch(next.wrapping_add(24).addr());
         Record { offset }
     }
 
@@ -195,7 +244,7 @@ impl Lease {
         let slot = Slot::Message { delay: timestamp - self.start(), offset: record.offset };
         let committed = self.replace(end, slot);
         if committed {
-            prefetch(self.segment().slots.as_ptr().wrapping_add(end.index + 24).cast());
+            prefetch(self.segment().slots.as_ptr().wrapping_add(end.index + 24).addr());
             self.progress = (self.progress & !FIELD) + ONE_APPENDED + end.index as u64 + 1;
         }
         committed
@@ -303,6 +352,12 @@ impl Lease {
         self.segment().capacity
     }
 
+    /// Whether it is small enough to be kept in case it is needed again.
+    #[inline]
+    pub(crate) fn is_small(&self) -> bool {
+        self.segment().body.words <= FULL_WORDS
+    }
+
     pub(crate) fn is_stub(&self) -> bool {
         self.segment().capacity == 0
     }
@@ -312,13 +367,12 @@ impl Lease {
         (self.progress & FIELD) as usize
     }
 
-    /// How many messages were appended through this lease.
     #[inline]
-    pub(crate) fn appended(&self) -> usize {
-        ((self.progress / ONE_APPENDED) & FIELD) as usize
+    fn appended(&self) -> u64 {
+        (self.progress / ONE_APPENDED) & FIELD
     }
 
-    /// The slot of the last of those.
+    /// The slot of the message that it has just appended.
     #[inline]
     pub(crate) fn last_appended(&self) -> usize {
         self.known_filled() - 1
@@ -378,7 +432,10 @@ impl Clone for Lease {
 impl Drop for Lease {
     #[inline]
     fn drop(&mut self) {
-        let change = (self.appended() as u64 * ONE_APPENDED).wrapping_sub(ONE_LEASE);
+        if !self.room().is_empty() {
+            self.segment().reserve(0..=0, self.room(), 0);
+        }
+        let change = (self.appended() * ONE_APPENDED).wrapping_sub(ONE_LEASE);
         if self.segment().state.fetch_add(change, SeqCst) < 2 * ONE_LEASE {
             // SAFETY: that was the last lease.
             unsafe { retire(self.segment) }

@@ -1,7 +1,7 @@
 //! How large the next segment is, and how it is divided between slots and records.
 
-use super::pool::FULL_WORDS;
 use super::segment::{Lease, record_words};
+use crate::engine::pool::FULL_WORDS;
 use crate::engine::sync::MODEL_CHECKING;
 
 #[derive(Clone, Copy)]
@@ -16,6 +16,8 @@ pub(super) struct Shape {
 pub(crate) struct Growth {
     /// A segment that filled within this many nanoseconds is followed by a larger one.
     pub(crate) quick: u64,
+    /// What is known to be coming.
+    pub(crate) expected_bytes: usize,
     /// No segment is made larger than this, unless one message needs it.
     pub(crate) max_bytes: usize,
 }
@@ -36,7 +38,7 @@ impl Shape {
         let filled = (count + used).next_power_of_two();
         let wanted = if now.saturating_sub(last.start()) < growth.quick { filled * 2 } else { filled / 2 };
         let most = 1 << (growth.max_bytes / 8).clamp(LEAST_WORDS, FULL_WORDS).ilog2();
-        let words = wanted.clamp(LEAST_WORDS, most);
+        let words = wanted.max((growth.expected_bytes / 8).next_power_of_two()).clamp(LEAST_WORDS, most);
         if record > words / 8 {
             // Few fit, so a round size would waste much. One spare slot takes a small straggler.
             let capacity = (words / (record + 1)).max(1);

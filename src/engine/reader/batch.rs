@@ -1,13 +1,41 @@
-use super::sources::Part;
-use super::{Following, Reader};
-use crate::engine::channel::Channel;
-use crate::engine::log::Cursor;
-use crate::engine::name::Label;
-use crate::engine::patterns::Pattern;
-use crate::engine::{Event, Gap, Message, Name, Origin, Token, Topic};
-use std::sync::Arc;
+//! What a receive returns, and the ways to keep it.
 
-/// Events in their order. They point into the shared log, so nothing was copied to make them.
+use super::unread::Leases;
+use super::{Following, Reader};
+use crate::engine::heavy::Heavy;
+use crate::engine::light::{Leased, Link};
+use crate::engine::log::{Cursor, Run};
+use crate::engine::name::Label;
+use crate::engine::park::Deadline;
+use crate::engine::patterns::Pattern;
+use crate::engine::polled::{Messages, Piece};
+use crate::engine::{ChannelHandle, Event, Gap, Message, Name, Origin, Polled, Timestamp, Token, Topic};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A stretch of a batch.
+pub(super) enum Part {
+    Light {
+        token: Token,
+        lease: usize,
+        link: Link,
+    },
+    Run {
+        source: usize,
+        run: Run,
+    },
+    /// A loss that a heavy channel's log shows.
+    LogGap {
+        source: usize,
+        gap: Gap,
+    },
+    Gap {
+        token: Token,
+        gap: Gap,
+    },
+}
+
+/// Events in their order. They point into the shared history, so nothing was copied to make them.
 #[must_use = "these events are not delivered again"]
 pub struct Batch<'a> {
     pub(super) reader: &'a Reader,
@@ -44,21 +72,25 @@ impl<'a> Batch<'a> {
         let reader = self.reader;
         let origin = move |Name { namespace, bytes: channel }, token: Token| {
             let pattern = match &reader.subscriptions[token.0] {
-                Following::Channel { .. } => None,
+                Following::Channel(_) => None,
                 Following::Pattern(following) => Some(&*following.pattern.glob),
             };
             Origin { namespace, channel, pattern, token }
         };
+        let of_source = move |source: usize| {
+            let source = &reader.sources.all[source];
+            origin(source.heavy.name(), Token(source.owner.token as usize))
+        };
         reader.parts.iter().map(move |part| match part {
-            Part::Messages { source, run } => {
-                let source = &reader.sources.all[*source];
-                (origin(source.channel.name(), source.token), Ok(source.cursor.messages(run)))
+            Part::Light { token, lease, link } => {
+                let stored = reader.leases.0[*lease].message(*link);
+                (origin(stored.name, *token), Ok(Messages::One(Some(stored.message))))
             }
-            Part::Gap { source, gap } => {
-                let source = &reader.sources.all[*source];
-                (origin(source.channel.name(), source.token), Err(*gap))
+            Part::Run { source, run } => {
+                (of_source(*source), Ok(Messages::Many(reader.sources.all[*source].cursor.messages(run))))
             }
-            Part::Notice { token, gap } => match reader.topic(*token) {
+            Part::LogGap { source, gap } => (of_source(*source), Err(*gap)),
+            Part::Gap { token, gap } => match reader.topic(*token) {
                 Some(Topic::Channel(name)) => (origin(name, *token), Err(*gap)),
                 _ => (origin(Label::EMPTY.into(), *token), Err(*gap)),
             },
@@ -67,32 +99,81 @@ impl<'a> Batch<'a> {
 }
 
 /// Keeps in memory all that a batch pointed to. For bindings, whose users hold plain pointers.
+#[derive(Default)]
 pub struct Kept {
-    _sources: Vec<(Cursor, Arc<Channel>)>,
-    _patterns: Vec<Arc<Pattern>>,
+    _leases: Leases,
+    sources: Vec<(Cursor, Arc<Heavy>)>,
+    patterns: Vec<Arc<Pattern>>,
+    channels: Vec<ChannelHandle>,
 }
 
 impl Reader {
     /// Keeps the latest batch's bytes, which the next call that changes the reader may let go of.
     pub fn keep_batch(&self) -> Kept {
+        let mut kept = Kept { _leases: self.leases.clone(), ..Kept::default() };
         let (mut keys, mut tokens) = (Vec::new(), Vec::new());
         for part in &self.parts {
             match *part {
-                Part::Messages { source, .. } | Part::Gap { source, .. } => keys.push(source),
-                Part::Notice { token, .. } => tokens.push(token),
+                Part::Run { source, .. } | Part::LogGap { source, .. } => keys.push(source),
+                Part::Light { token, .. } => tokens.extend((!self.patterns.is_empty()).then_some(token)),
+                Part::Gap { token, .. } => match self.topic(token) {
+                    // It is held already, so this cannot fail.
+                    Some(Topic::Channel(name)) => kept.channels.extend(self.engine.channel(name)),
+                    _ => tokens.push(token),
+                },
             }
         }
         keys.sort_unstable();
         keys.dedup();
-        let sources = keys.iter().filter_map(|&key| self.sources.all.get(key));
-        tokens.extend(sources.clone().map(|source| source.token));
-        let pattern = |token: Token| match self.subscriptions.get(token.0)? {
-            Following::Pattern(followed) => Some(Arc::clone(&followed.pattern)),
-            Following::Channel { .. } => None,
-        };
-        Kept {
-            _sources: sources.map(|source| (source.cursor.clone(), Arc::clone(&source.channel))).collect(),
-            _patterns: tokens.into_iter().filter_map(pattern).collect(),
+        for source in keys.iter().filter_map(|&key| self.sources.all.get(key)) {
+            tokens.push(Token(source.owner.token as usize));
+            kept.sources.push((source.cursor.clone(), Arc::clone(&source.heavy)));
         }
+        tokens.dedup();
+        kept.patterns.extend(tokens.into_iter().filter_map(|token| match self.subscriptions.get(token.0)? {
+            Following::Pattern(followed) => Some(Arc::clone(&followed.pattern)),
+            Following::Channel(_) => None,
+        }));
+        kept
+    }
+
+    /// A poll of a pattern is the first events of a new reader.
+    pub(crate) fn poll_pattern(mut self, glob: &[u8], since: Timestamp, limit: usize, timeout: Duration) -> Polled {
+        // Like a poll of a channel, it counts as a subscriber only if it may wait.
+        self.add_pattern(glob, since, usize::from(!timeout.is_zero()), None);
+        let (mut deadline, mut polled) = (Deadline::new(Some(timeout)), Polled::nothing(0, None));
+        let mut count = 0;
+        loop {
+            let goal = self.engine.latest();
+            while count < limit && self.fill(limit - count, Some(goal)) > 0 {
+                count += self.add_batch_to(&mut polled);
+            }
+            if polled.has_news() || limit == 0 || deadline.has_passed() {
+                // Without a cursor, a gap is next, and the next poll will find it.
+                let last = polled.messages().last().map_or(since, |message| message.timestamp);
+                return Polled { cursor: self.resume_cursor().unwrap_or(last), ..polled };
+            }
+            deadline.sleep(|waker| self.sleep(waker));
+        }
+    }
+
+    /// Returns how many messages that is.
+    fn add_batch_to(&self, polled: &mut Polled) -> usize {
+        let mut count = 0;
+        for part in &self.parts {
+            match part {
+                Part::Light { lease, link, .. } => {
+                    polled.pieces.push(Piece::Light(Leased { chunk: Arc::clone(&self.leases.0[*lease]), link: *link }));
+                    count += 1;
+                }
+                Part::Run { source, run } => {
+                    let source = &self.sources.all[*source];
+                    polled.pieces.push(Piece::Heavy(Arc::clone(&source.heavy), source.cursor.keep(run)));
+                    count += run.len();
+                }
+                Part::LogGap { gap, .. } | Part::Gap { gap, .. } => polled.gap = Some(gap.joined_to(polled.gap)),
+            }
+        }
+        count
     }
 }

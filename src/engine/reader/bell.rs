@@ -4,6 +4,7 @@
 //! each one above it; the reader clears from the root down. Every step can be repeated, so a ringer
 //! never depends on another having finished.
 
+use crate::engine::inbox::Progress;
 use crate::engine::roster::set_bits;
 use crate::engine::sync::{AtomicBool, AtomicU64, MODEL_CHECKING, SeqCst};
 use atomic_waker::AtomicWaker;
@@ -30,6 +31,15 @@ pub(crate) struct Bell {
 }
 
 impl Bell {
+    /// How far its reader has come.
+    pub(crate) fn progress(&self) -> &Progress {
+        match &self.node.above {
+            Above::Node(above) => above.progress(),
+            Above::Reader(sleeper) => &sleeper.progress,
+        }
+    }
+
+    #[inline]
     pub(crate) fn ring(&self) {
         let mut bell = self;
         loop {
@@ -49,6 +59,7 @@ pub(super) struct Sleeper {
     asleep: AtomicBool,
     pub(super) closed: AtomicBool,
     waker: AtomicWaker,
+    pub(super) progress: Progress,
 }
 
 impl Sleeper {

@@ -2,30 +2,39 @@
 
 mod batch;
 mod bell;
+mod merge;
+mod named;
 mod pattern;
 mod sources;
+mod unread;
 
 pub use batch::{Batch, Kept};
 pub(crate) use bell::Bell;
 pub(crate) use sources::Watcher;
 
+use super::inbox::Key;
 use super::park::{Deadline, Pace};
 use super::sync::SeqCst;
-use super::{ChannelHandle, Engine, Error, Gap, NOW, Result, Timestamp, Token, Topic};
+use super::{Engine, Error, Gap, NOW, Result, Timestamp, Token, Topic};
+use batch::Part;
 use bell::{Bells, Sleeper};
 use foldhash::HashMap;
-use pattern::FollowedPattern;
+use named::{Named, SeatedInbox};
+use pattern::{FollowedPattern, Scan};
 use slab::Slab;
-use sources::{Part, Sources};
+use sources::Sources;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
+use unread::{Leases, Unread};
 
 /// One stream of events from any number of channels and patterns.
 ///
-/// A reader is a set of positions in the shared logs. It has no queue, so one that falls behind
-/// costs nothing until the memory limit takes what it has not read, and then it gets a gap. Each
-/// publisher's messages arrive in the order of its pushes, across channels too.
+/// A reader is a set of positions in the shared history. One that falls behind holds no copies, and
+/// gets a gap when the memory limit takes what it has not read. Messages arrive in the order of their
+/// timestamps, which keeps each publisher's order across channels.
 ///
 /// ```
 /// use tmq::{Engine, Event, NOW, Topic};
@@ -43,11 +52,22 @@ use std::time::Duration;
 /// # Ok::<(), tmq::Error>(())
 /// ```
 pub struct Reader {
-    sources: Sources,
     subscriptions: Slab<Following>,
-    tokens: HashMap<Box<[u8]>, Token>,
-    patterns: usize,
-    notices: Vec<(Token, Gap)>,
+    /// Made with its first channel.
+    inbox: Option<SeatedInbox>,
+    /// The channels in which it found no seat, by their address.
+    unseated: HashMap<usize, Token>,
+    patterns: HashMap<Box<[u8]>, Token>,
+    /// How many subscriptions it has had.
+    added: u32,
+    sources: Sources,
+    unread: Unread,
+    scans: BinaryHeap<Reverse<Scan>>,
+    gaps: VecDeque<(Token, Gap)>,
+    /// The latest horizon. It knows of every message up to there, but for those that are left to scan.
+    known_until: Timestamp,
+    /// The timestamp of the last message that it delivered.
+    delivered: Timestamp,
     /// The latest loss in all channels that it has noted.
     lost_before: Timestamp,
     bells: Bells,
@@ -55,12 +75,13 @@ pub struct Reader {
     pace: Pace,
     /// The latest batch.
     parts: Vec<Part>,
+    leases: Leases,
     engine: Engine,
 }
 
 enum Following {
-    Channel { handle: ChannelHandle, source: usize },
-    Pattern(FollowedPattern),
+    Channel(Named),
+    Pattern(Box<FollowedPattern>),
 }
 
 /// Closes a reader from another thread.
@@ -80,118 +101,163 @@ impl Closer {
     }
 }
 
+const NAMES_BELL: usize = 0;
+
 fn source_bell(source: usize) -> usize {
-    2 * source
+    2 * source + 2
 }
 
 fn pattern_bell(token: Token) -> usize {
     2 * token.0 + 1
 }
 
-fn key(topic: Topic<'_>) -> Box<[u8]> {
-    let kind = match topic {
-        Topic::Pattern(_) => 0,
-        Topic::Channel(name) => 1 + name.namespace as u8,
-    };
-    [&[kind], topic.bytes()].concat().into()
+/// In a rank: a channel's own subscription gets each message before any pattern does, as in Redis.
+const FOR_PATTERN: u32 = 1 << 31;
+
+#[inline(always)]
+fn is_for_pattern(key: Key) -> bool {
+    key.rank & FOR_PATTERN != 0
 }
 
 impl Reader {
     pub(crate) fn new(engine: Engine) -> Self {
         Self {
-            sources: Sources::default(),
             subscriptions: Slab::new(),
-            tokens: HashMap::default(),
-            patterns: 0,
-            notices: Vec::new(),
-            lost_before: engine.shared().timeline.lost_before.load(SeqCst),
+            inbox: None,
+            unseated: HashMap::default(),
+            patterns: HashMap::default(),
+            added: 0,
+            sources: Sources::default(),
+            unread: Unread::default(),
+            scans: BinaryHeap::new(),
+            gaps: VecDeque::new(),
+            known_until: 0,
+            delivered: 0,
+            lost_before: engine.shared().timeline.lost_before.load(SeqCst).max(1),
             bells: Bells::new(),
             rung: Vec::new(),
             pace: Pace::default(),
             parts: Vec::new(),
+            leases: Leases::default(),
             engine,
         }
+    }
+
+    /// The token and the key of the next subscription.
+    fn next_key(&mut self, is_pattern: bool) -> (Token, Key) {
+        self.added = (self.added + 1) % FOR_PATTERN;
+        let (token, rank) = (self.subscriptions.vacant_key(), self.added | if is_pattern { FOR_PATTERN } else { 0 });
+        (Token(token), Key { token: u32::try_from(token).expect("no memory has room for so many"), rank })
     }
 
     /// Follows `topic` from the cursor `since`. If the reader already follows it, nothing changes.
     ///
     /// A message that matches several of a reader's topics arrives once for each.
-    ///
-    /// A cursor is exact within its own channel. Across channels it is so only if one thread does all
-    /// the pushing, so a pattern that starts from a timestamp otherwise begins with a gap.
     pub fn subscribe<'a>(&mut self, topic: impl Into<Topic<'a>>, since: Timestamp) -> Result<Token> {
         let topic = topic.into();
         self.engine.config().check_topic(topic)?;
-        let key = key(topic);
-        if let Some(&token) = self.tokens.get(&key) {
-            return Ok(token);
+        match topic {
+            Topic::Channel(name) => self.add_channel(name, since),
+            Topic::Pattern(glob) => Ok(self.find(topic).unwrap_or_else(|| self.add_pattern(glob, since, 1, None))),
         }
-        let token = match topic {
-            Topic::Pattern(glob) => self.add_pattern(glob, since, None),
-            Topic::Channel(name) => {
-                let mut handle = self.engine.channel(name)?;
-                let token = Token(self.subscriptions.vacant_key());
-                let cursor = self.engine.shared().start(&handle.channel, since);
-                let bell = self.bells.bell(source_bell(self.sources.all.vacant_key()));
-                let source = self.sources.add(Arc::clone(&handle.channel), token, cursor, bell, false);
-                handle.set_weight(1);
-                self.subscriptions.insert(Following::Channel { handle, source });
-                token
-            }
-        };
-        self.tokens.insert(key, token);
-        Ok(token)
     }
 
     /// The subscription to `topic`, if there is one.
     pub fn find<'a>(&self, topic: impl Into<Topic<'a>>) -> Option<Token> {
-        self.tokens.get(&key(topic.into())).copied()
+        match topic.into() {
+            Topic::Pattern(glob) => self.patterns.get(glob).copied(),
+            Topic::Channel(name) => {
+                let guard = &crossbeam_epoch::pin();
+                self.token_of(self.engine.shared().directory.get(name, guard)?, guard)
+            }
+        }
     }
 
     /// What a subscription follows.
     pub fn topic(&self, token: Token) -> Option<Topic<'_>> {
         Some(match self.subscriptions.get(token.0)? {
-            Following::Channel { handle, .. } => Topic::Channel(handle.name()),
+            Following::Channel(named) => Topic::Channel(named.channel.name()),
             Following::Pattern(followed) => Topic::Pattern(&followed.pattern.glob),
         })
     }
 
-    /// The freshest cursor that is after all that it has received of a channel, and before the rest.
-    /// There is none for a pattern, nor while a gap is waiting to be received.
+    /// The freshest cursor that is after all that it has received of one topic, and before the rest.
+    /// There is none while a gap is waiting to be received.
     pub fn cursor(&mut self, token: Token) -> Option<Timestamp> {
-        let &Following::Channel { source: key, .. } = self.subscriptions.get(token.0)? else { return None };
-        let settled = self.engine.shared().timeline.settled();
+        if let Following::Pattern(followed) = self.subscriptions.get(token.0)? {
+            let delivered = followed.delivered;
+            return Some(self.before_the_next()?.max(delivered));
+        }
+        let (settled, guard) = (self.engine.shared().timeline.settled(), &crossbeam_epoch::pin());
         self.note_loss();
-        let source = Some(&self.sources.all[key]).filter(|_| self.notices.is_empty())?;
-        let passed = (!source.cursor.has_gap()).then(|| source.cursor.previous().max(source.channel.origin()))?;
-        if source.channel.log.fence(settled)?.sequence == source.cursor.sequence() {
+        let (shared, Following::Channel(named)) = (self.engine.shared(), &self.subscriptions[token.0]) else {
+            return None;
+        };
+        let (sequence, previous) = self.position(named).filter(|_| self.gaps.is_empty())?;
+        let passed = previous.max(named.channel.beginning());
+        // Its pusher may not have recorded a timestamp that is ahead of the clock yet.
+        shared.timeline.raise(if passed > settled { passed } else { 0 });
+        if shared.fence(&named.channel, settled, guard)? == sequence {
             return Some(passed.max(settled));
         }
         // So that the next batch has the rest, even if its pusher has yet to ring.
-        self.sources.rang(key);
-        Some(passed)
+        self.look_at_channel(token, self.known_until, guard);
+        Some(passed).filter(|_| self.gaps.is_empty())
+    }
+
+    /// One cursor for all of its topics: after every message that it has received, and before the rest.
+    /// A reader that subscribes to them from there goes on with no loss and no repeat.
+    ///
+    /// There is none while a gap is waiting to be received, or while a message has arrived for only some
+    /// of the topics that it matches. While one topic replays what the others have passed, they would repeat.
+    pub fn resume_cursor(&mut self) -> Option<Timestamp> {
+        self.before_the_next().filter(|cursor| cursor + 1 != self.delivered)
+    }
+
+    /// An exact cursor that is before the next message, unless a gap is next.
+    fn before_the_next(&mut self) -> Option<Timestamp> {
+        let timeline = &self.engine.shared().timeline;
+        timeline.raise(self.delivered);
+        let horizon = timeline.settled();
+        self.settle(horizon, &crossbeam_epoch::pin());
+        // A chunk that is left to scan may begin before the last message, with nothing for this reader.
+        while self.scans.peek().is_some_and(|scan| scan.0.first <= self.delivered) {
+            self.scan(&crossbeam_epoch::pin());
+        }
+        let next = self.earliest().unwrap_or(NOW);
+        self.publish_progress();
+        Some(horizon.min(next.checked_sub(1)?))
     }
 
     /// Ends a subscription: nothing more of it is received. Returns whether there was one.
     pub fn unsubscribe(&mut self, token: Token) -> bool {
-        let Some(topic) = self.topic(token) else { return false };
-        self.tokens.remove(&key(topic));
-        self.notices.retain(|notice| notice.0 != token);
-        match self.subscriptions.remove(token.0) {
-            Following::Channel { source, .. } => drop(self.sources.remove(source)),
-            Following::Pattern(followed) => {
-                self.engine.shared().patterns.remove(&followed.pattern);
-                self.patterns -= 1;
-                followed.sources.into_values().for_each(|source| drop(self.sources.remove(source)));
-            }
+        let Some(following) = self.subscriptions.try_remove(token.0) else { return false };
+        self.gaps.retain(|gap| gap.0 != token);
+        self.end(token, following);
+        if self.unread.has_doubled() {
+            let rank = |token: u32| match self.subscriptions.get(token as usize)? {
+                Following::Channel(named) => Some(named.rank),
+                Following::Pattern(followed) => Some(followed.pattern.key.rank),
+            };
+            self.unread.forget(|key| rank(key.token) != Some(key.rank));
         }
         true
+    }
+
+    fn end(&mut self, token: Token, following: Following) {
+        match following {
+            Following::Channel(named) => self.remove_channel(token, named),
+            Following::Pattern(followed) => self.remove_pattern(token, *followed),
+        }
     }
 
     /// Makes a subscription count as `weight` subscribers, for a reader that passes its events on.
     pub fn set_weight(&mut self, token: Token, weight: usize) {
         match self.subscriptions.get_mut(token.0) {
-            Some(Following::Channel { handle, .. }) => handle.set_weight(weight),
+            Some(Following::Channel(named)) => {
+                let before = std::mem::replace(&mut named.weight, weight.try_into().unwrap_or(u32::MAX));
+                self.engine.shared().reweigh(&named.channel, before, named.weight);
+            }
             Some(Following::Pattern(followed)) => followed.pattern.weight.store(weight, SeqCst),
             None => {}
         }
@@ -199,10 +265,20 @@ impl Reader {
 
     /// Takes up to `limit` events without waiting.
     ///
-    /// The batch is empty only if every push that had returned before the call has been received.
+    /// An empty batch does not mean that the reader has caught up with any cursor: a push that is still
+    /// under way may have an earlier timestamp. [`recv_until`](Self::recv_until) tells that.
     pub fn try_recv(&mut self, limit: usize) -> Batch<'_> {
-        let len = self.fill(limit);
+        let len = self.fill(limit, None);
         Batch { reader: self, len }
+    }
+
+    /// Takes up to `limit` events, but at least one, that are no later than `cursor`. It does not wait.
+    /// `None` means that it has caught up: it has received every message up to `cursor`, or a gap for it.
+    ///
+    /// A cursor that is in the future stands for the present.
+    pub fn recv_until(&mut self, cursor: Timestamp, limit: usize) -> Option<Batch<'_>> {
+        let len = self.fill(limit.max(1), Some(cursor));
+        (len > 0).then_some(Batch { reader: self, len })
     }
 
     /// Takes up to `limit` events, waiting for the first. The batch is empty if `timeout` passes.
@@ -215,7 +291,7 @@ impl Reader {
                 return Err(Error::Closed);
             }
             self.pace.before_looking();
-            let len = self.fill(limit);
+            let len = self.fill(limit, None);
             self.pace.after_finding(len, limit);
             if len > 0 || limit == 0 || deadline.has_passed() {
                 break len;
@@ -234,13 +310,23 @@ impl Reader {
     /// ends the arrangement.
     pub fn sleep(&mut self, waker: &Waker) -> bool {
         self.release();
-        self.look_for_news(true);
-        self.sources.earliest().is_none() && self.notices.is_empty() && self.bells.sleep(waker)
+        let is_idle = loop {
+            self.look_for_news(true);
+            // Looking for the earliest may start to follow a log, which must then be flagged too.
+            let has_news = self.earliest().is_some();
+            if has_news || self.sources.are_all_flagged() {
+                break !has_news;
+            }
+        };
+        self.release();
+        self.publish_progress();
+        is_idle && self.bells.sleep(waker)
     }
 
     /// Lets go of the latest batch's memory, for a reader that will not receive for some time.
     pub fn release(&mut self) {
         self.sources.release(true);
+        self.leases.0.clear();
     }
 
     /// Ends a [`sleep`](Self::sleep), which spares pushers the cost of waking.
@@ -257,69 +343,12 @@ impl Reader {
     pub fn engine(&self) -> &Engine {
         &self.engine
     }
-
-    #[inline]
-    fn look_for_news(&mut self, flag_all: bool) {
-        if self.bells.any_rung() {
-            let mut rung = std::mem::take(&mut self.rung);
-            self.bells.take_rung(&mut rung);
-            for bell in rung.drain(..) {
-                if bell % 2 == 0 { self.sources.rang(bell / 2) } else { self.take_up(Token(bell / 2), false) }
-            }
-            self.rung = rung;
-        }
-        self.sources.gather(self.engine.shared(), flag_all);
-        self.drop_finished();
-    }
-
-    /// Call it after reading the time, so that no later message or cursor overtakes the notice.
-    #[inline]
-    fn note_loss(&mut self) {
-        let timeline = &self.engine.shared().timeline;
-        if timeline.has_lost_since(self.lost_before) {
-            self.lost_before = timeline.lost_before.load(SeqCst);
-            for (token, following) in &self.subscriptions {
-                let timestamp = match *following {
-                    Following::Channel { source, .. } => self.sources.all[source].cursor.previous().max(1),
-                    Following::Pattern(_) => self.lost_before,
-                };
-                self.notices.push((Token(token), Gap { timestamp, missed: None }));
-            }
-        }
-    }
-
-    fn fill(&mut self, limit: usize) -> usize {
-        self.bells.stay_awake();
-        self.parts.clear();
-        self.sources.release(false);
-        // Each log pins for itself, which is nearly free inside this.
-        let _guard = (self.sources.all.len() > 1).then(crossbeam_epoch::pin);
-        loop {
-            let timeline = &self.engine.shared().timeline;
-            let one_log = self.patterns == 0 && self.sources.all.len() <= 1 && !timeline.is_assigned;
-            let horizon = if one_log { NOW } else { timeline.settled() };
-            self.note_loss();
-            self.look_for_news(false);
-            let shared = self.engine.shared();
-            let gaps = self.notices.drain(..limit.min(self.notices.len()));
-            self.parts.extend(gaps.inspect(|_| shared.count_gap(true)).map(|(token, gap)| Part::Notice { token, gap }));
-            let len = self.parts.len();
-            let len = len + self.sources.merge(shared, horizon, limit - len, &mut self.parts);
-            match self.sources.earliest() {
-                // Only something just past the horizon: move the horizon there.
-                Some(earliest) if len == 0 && limit > 0 => shared.timeline.raise(earliest),
-                _ => return len,
-            }
-        }
-    }
 }
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        for (_, following) in &self.subscriptions {
-            if let Following::Pattern(followed) = following {
-                self.engine.shared().patterns.remove(&followed.pattern);
-            }
-        }
+        std::mem::take(&mut self.subscriptions)
+            .into_iter()
+            .for_each(|(token, following)| self.end(Token(token), following));
     }
 }

@@ -1,18 +1,14 @@
-//! The logs that a reader follows, merged into one stream by timestamp.
-//!
-//! A publisher's later push has a later timestamp (see `timeline`), so merging keeps its order, as
-//! long as we never take a message while an earlier one of that publisher is out of sight. Hence
-//! the *horizon*, read before we look for news. A message no later than the horizon belongs to a
-//! push that had started by then. Its publisher's earlier pushes had therefore returned, bells rung,
-//! and we find them all. Later messages wait for the next batch.
+//! The heavy channels' logs that a reader follows, in the order of their next messages.
 
+use super::batch::Part;
 use super::bell::Bell;
-use crate::engine::channel::Channel;
-use crate::engine::log::{Cursor, Next, Run};
+use crate::engine::Timestamp;
+use crate::engine::heavy::Heavy;
+use crate::engine::inbox::Key;
+use crate::engine::log::{Cursor, Next};
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicU64, MODEL_CHECKING, Release};
-use crate::engine::{Gap, Timestamp, Token};
 use slab::Slab;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -20,11 +16,6 @@ use std::sync::Arc;
 
 /// Up to this many sources are looked at directly, which costs their pushers nothing.
 const FEW: usize = if MODEL_CHECKING { 1 } else { 4 };
-/// A batch ends once its messages come to about this much.
-const MAX_BATCH_BYTES: usize = 1 << 20;
-
-/// In a rank: a channel's own subscription gets each message before any pattern does, as in Redis.
-const FOR_PATTERN: u64 = 1 << 63;
 
 /// A reader, as one channel sees it.
 pub(crate) struct Watcher {
@@ -33,15 +24,17 @@ pub(crate) struct Watcher {
     pub(crate) position: AtomicU64,
 }
 
-/// One channel, followed for one subscription.
+/// One log, followed for one subscription.
 pub(super) struct Source {
-    pub(super) channel: Arc<Channel>,
-    pub(super) token: Token,
+    pub(super) heavy: Arc<Heavy>,
+    pub(super) owner: Key,
     pub(super) cursor: Cursor,
+    /// The timestamp of the last message that it gave. The cursor may have passed lost ones since.
+    pub(super) taken: Timestamp,
     watcher: Arc<Watcher>,
     seat: Seat,
     state: State,
-    /// Of two sources on one channel, the lower gets a message first.
+    /// Its owner's rank, and then a number that tells it from earlier sources with its key.
     rank: u64,
     /// Whether it is in `Sources::holding`.
     holding: bool,
@@ -55,31 +48,16 @@ enum State {
     Queued,
     /// In neither. Its bell will ring.
     Flagged,
-    /// Its channel has retired. In `Sources::finished`.
+    /// Its log has closed. In `Sources::finished`.
     Finished,
+    /// Only the latest batch needs it. In `Sources::spent`.
+    Spent,
 }
 
 impl Drop for Source {
     fn drop(&mut self) {
-        self.channel.readers.leave(self.seat);
+        self.heavy.readers.leave(self.seat);
     }
-}
-
-/// A stretch of a batch.
-pub(super) enum Part {
-    Messages {
-        source: usize,
-        run: Run,
-    },
-    Gap {
-        source: usize,
-        gap: Gap,
-    },
-    /// A loss that no log shows, such as a pattern's in channels that are gone.
-    Notice {
-        token: Token,
-        gap: Gap,
-    },
 }
 
 /// The lists hold keys into `all`. An entry that disagrees with its source's state or rank is left
@@ -91,49 +69,41 @@ pub(super) struct Sources {
     watched: Vec<usize>,
     /// Those with something, by its timestamp (0 for a gap) and their rank.
     queue: BinaryHeap<Reverse<(Timestamp, u64, usize)>>,
-    pub(super) finished: Vec<usize>,
+    finished: Vec<usize>,
+    spent: Vec<usize>,
     /// Those that hold on to segments.
     holding: Vec<usize>,
-    /// The source that follows a channel by name, by the channel's id.
-    by_name: foldhash::HashMap<u64, usize>,
-    added: u64,
+    added: u32,
 }
 
 impl Sources {
-    pub(super) fn add(
-        &mut self,
-        channel: Arc<Channel>,
-        token: Token,
-        mut cursor: Cursor,
-        bell: Bell,
-        for_pattern: bool,
-    ) -> usize {
+    /// Follows a log from `cursor`. What is there already is in the queue when this returns.
+    pub(super) fn add(&mut self, shared: &Shared, heavy: Arc<Heavy>, owner: Key, cursor: Cursor, bell: Bell) -> usize {
         let watcher = Arc::new(Watcher { bell, position: AtomicU64::new(cursor.sequence()) });
-        let seat = channel.readers.join(&watcher);
+        let (seat, mut cursor) = (heavy.readers.join(&watcher), cursor.in_log(heavy.id));
+        let next = cursor.peek(&shared.history.of(&heavy));
         cursor.release_all();
-        self.added += 1;
-        let rank = if for_pattern { FOR_PATTERN } else { 0 } | self.added;
-        if !for_pattern {
-            self.by_name.insert(channel.id, self.all.vacant_key());
-        }
+        self.added = self.added.wrapping_add(1);
+        let rank = u64::from(owner.rank) << 32 | u64::from(self.added % u32::MAX);
         let key = self.all.insert(Source {
-            channel,
-            token,
+            heavy,
+            owner,
             cursor,
+            taken: 0,
             watcher,
             seat,
             state: State::Watched,
             rank,
             holding: false,
         });
-        self.watched.push(key);
+        self.place(key, next);
         key
     }
 
     pub(super) fn remove(&mut self, key: usize) -> Source {
         let source = self.all.remove(key);
-        if source.rank & FOR_PATTERN == 0 {
-            self.by_name.remove(&source.channel.id);
+        if self.queue.len() > 2 * self.all.len() + FEW {
+            self.queue.retain(|&Reverse((_, rank, key))| self.all.get(key).is_some_and(|source| source.rank == rank));
         }
         // A reader that subscribes and unsubscribes, but never reads, must not grow.
         if self.watched.len() > 2 * self.all.len() + FEW {
@@ -144,8 +114,21 @@ impl Sources {
         source
     }
 
-    pub(super) fn is_finished(&self, key: usize) -> bool {
-        self.all.get(key).is_some_and(|source| source.state == State::Finished)
+    /// A source whose log has closed, and which has given all that it had. Each comes once.
+    #[inline]
+    pub(super) fn next_finished(&mut self) -> Option<usize> {
+        loop {
+            let key = self.finished.pop()?;
+            if let Some(source) = self.all.get_mut(key).filter(|source| source.state == State::Finished) {
+                source.state = State::Spent;
+                self.spent.push(key);
+                return Some(key);
+            }
+        }
+    }
+
+    pub(super) fn are_all_flagged(&self) -> bool {
+        self.watched.is_empty()
     }
 
     pub(super) fn rang(&mut self, key: usize) {
@@ -158,6 +141,9 @@ impl Sources {
     /// Lets go of what the last batch pointed into. Unless `all`, a few cursors keep their place.
     #[inline]
     pub(super) fn release(&mut self, all: bool) {
+        while let Some(key) = self.spent.pop() {
+            self.remove(key);
+        }
         let keep = !all && self.holding.len() <= FEW;
         self.holding.retain(|&key| {
             let Some(source) = self.all.get_mut(key) else { return false };
@@ -180,10 +166,10 @@ impl Sources {
             let Some(source) = self.all.get_mut(key).filter(|source| source.state == State::Watched) else {
                 return false;
             };
-            let index = shared.history.of(&source.channel);
+            let index = shared.history.of(&source.heavy);
             let mut next = source.cursor.peek(&index);
             if next == Next::End && flag {
-                source.channel.readers.flag(source.seat);
+                source.heavy.readers.flag(source.seat);
                 next = source.cursor.peek(&index);
             }
             if flag {
@@ -230,60 +216,46 @@ impl Sources {
         }
     }
 
-    /// A push rings one source at a time, so a pattern's may show a message before the channel's own
-    /// does. This looks at that one too, and returns how far the pattern's may go.
-    fn let_name_go_first(&mut self, shared: &Shared, for_pattern: usize) -> Timestamp {
-        let named = self.by_name.get(&self.all[for_pattern].channel.id).copied();
-        let Some(key) = named.filter(|&key| self.all[key].state != State::Queued) else { return Timestamp::MAX };
-        self.hold(key);
+    /// The timestamp (0 for a gap) and the rank of the next thing that is known of.
+    #[inline]
+    pub(super) fn next(&mut self) -> Option<(Timestamp, u64)> {
+        loop {
+            let &Reverse((timestamp, rank, key)) = self.queue.peek()?;
+            if self.all.get(key).is_some_and(|source| source.rank == rank) {
+                return Some((timestamp, rank));
+            }
+            self.queue.pop();
+        }
+    }
+
+    /// Takes that thing: a gap, or up to `limit` messages that are no later than `horizon` and come before
+    /// both `rival` and the other sources'. Returns its source too.
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        shared: &Shared,
+        limit: usize,
+        horizon: Timestamp,
+        rival: Option<(Timestamp, u64)>,
+    ) -> Option<(&Source, Part)> {
+        let Reverse((_, rank, key)) = self.queue.pop()?;
+        let others = [self.next(), rival].into_iter().flatten();
+        let until =
+            others.map(|(timestamp, other)| timestamp.saturating_sub(u64::from(other < rank))).fold(horizon, u64::min);
         let source = &mut self.all[key];
-        let (next, passed) = (source.cursor.peek(&shared.history.of(&source.channel)), source.cursor.previous());
-        if next != Next::End {
-            self.place(key, next);
-        }
-        passed
-    }
-
-    /// The timestamp of the next thing that is known of.
-    #[inline]
-    pub(super) fn earliest(&self) -> Option<Timestamp> {
-        self.queue.peek().map(|Reverse((timestamp, ..))| *timestamp)
-    }
-
-    /// Adds up to `limit` events to `parts`, none later than `horizon`. Returns how many.
-    #[inline]
-    pub(super) fn merge(&mut self, shared: &Shared, horizon: Timestamp, limit: usize, parts: &mut Vec<Part>) -> usize {
-        let (mut count, mut bytes) = (0, 0);
-        while count < limit && bytes < MAX_BATCH_BYTES && self.earliest().is_some_and(|earliest| earliest <= horizon) {
-            let Some(Reverse((_, rank, key))) = self.queue.pop() else { break };
-            if self.all.get(key).is_none_or(|source| source.rank != rank) {
-                continue;
-            }
-            let horizon =
-                if rank & FOR_PATTERN == 0 { horizon } else { horizon.min(self.let_name_go_first(shared, key)) };
-            let source = &mut self.all[key];
-            let index = shared.history.of(&source.channel);
-            let mut next = source.cursor.peek(&index);
-            if next != Next::Gap {
-                let until = self.queue.peek().map_or(horizon, |&Reverse((timestamp, other, _))| {
-                    horizon.min(timestamp.saturating_sub(u64::from(other < rank)))
-                });
-                let run = source.cursor.take(limit - count, until);
-                if run.len() > 0 {
-                    count += run.len();
-                    bytes += run.len() * source.cursor.bytes_per_message();
-                    parts.push(Part::Messages { source: key, run });
-                }
-            } else if let Some(gap) = source.cursor.take_gap() {
-                shared.count_gap(true);
-                count += 1;
-                parts.push(Part::Gap { source: key, gap });
-            }
-            source.watcher.position.store(source.cursor.sequence(), Release);
-            next = source.cursor.peek(&index);
-            self.hold(key);
-            self.place(key, next);
-        }
-        count
+        let index = shared.history.of(&source.heavy);
+        source.cursor.peek(&index);
+        let part = match source.cursor.take_gap() {
+            Some(gap) => Some(Part::LogGap { source: key, gap }),
+            None => Some(source.cursor.take(limit, until))
+                .filter(|run| run.len() > 0)
+                .map(|run| Part::Run { source: key, run }),
+        };
+        source.watcher.position.store(source.cursor.sequence(), Release);
+        source.taken = source.cursor.previous();
+        let next = source.cursor.peek(&index);
+        self.hold(key);
+        self.place(key, next);
+        Some((&self.all[key], part?))
     }
 }

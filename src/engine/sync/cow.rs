@@ -42,22 +42,30 @@ impl<T: Send + Sync + 'static> CopyOnWrite<T> {
         })
     }
 
+    /// Replaces `old`, which `peek` gave, unless another thread has. Returns whether it did.
+    pub(crate) fn replace(&self, old: Option<&T>, new: Option<T>, guard: &Guard) -> bool {
+        let old = old.map_or(ptr::null_mut(), |old| ptr::from_ref(old).cast_mut());
+        let new = new.map_or(ptr::null_mut(), |value| Arc::into_raw(Arc::new(value)).cast_mut());
+        let replaced = self.current.compare_exchange(old, new, SeqCst, SeqCst);
+        match replaced {
+            // SAFETY: `old` is unlinked, so only threads that are pinned now can reach it.
+            Ok(old) if !old.is_null() => unsafe { guard.defer_unchecked(move || release(old)) },
+            Ok(_) => {}
+            // SAFETY: `new` was never shared.
+            Err(_) => unsafe { release(new) },
+        }
+        replaced.is_ok()
+    }
+
     /// Replaces the value with what `change` makes of it, unless that is an error.
     /// `change` runs again whenever another thread got there first.
     pub(crate) fn update<E>(&self, mut change: impl FnMut(Option<&T>) -> Result<Option<T>, E>) -> Result<(), E> {
         let guard = epoch::pin();
         loop {
-            let old = self.current.load(SeqCst);
-            // SAFETY: as in `peek`.
-            let new = change(unsafe { old.as_ref() })?
-                .map_or(ptr::null_mut(), |value| Arc::into_raw(Arc::new(value)).cast_mut());
-            if self.current.compare_exchange(old, new, SeqCst, SeqCst).is_ok() {
-                // SAFETY: `old` is unlinked, so only threads that are pinned now can reach it.
-                unsafe { guard.defer_unchecked(move || release(old)) };
+            let old = self.peek(&guard);
+            if self.replace(old, change(old)?, &guard) {
                 return Ok(());
             }
-            // SAFETY: `new` was never shared.
-            unsafe { release(new) };
         }
     }
 }

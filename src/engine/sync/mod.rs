@@ -2,6 +2,7 @@
 //!
 //! Every atomic comes through here, so that loom checks the code that ships.
 
+mod counted;
 mod cow;
 #[cfg(tmq_loom)]
 mod modelled;
@@ -9,15 +10,20 @@ mod once_box;
 mod ordered;
 mod stack;
 
+pub(crate) use counted::Counted;
 pub(crate) use cow::CopyOnWrite;
 pub(crate) use once_box::OnceBox;
 pub(crate) use ordered::OrderedMap;
 pub(crate) use stack::Stack;
 
 #[cfg(tmq_loom)]
-pub(crate) use modelled::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, fence};
+pub(crate) use modelled::*;
 #[cfg(not(tmq_loom))]
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, fence};
+pub(crate) use {
+    super::sys::monotonic_nanos,
+    portable_atomic::AtomicU128,
+    std::sync::atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence},
+};
 
 pub(crate) use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -64,6 +70,7 @@ pub(crate) use loom::cell::UnsafeCell;
 
 /// `std`'s cell behind loom's interface.
 #[cfg(not(tmq_loom))]
+#[derive(Default)]
 pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
 #[cfg(not(tmq_loom))]

@@ -63,6 +63,56 @@ macro_rules! atomic {
 
 atomic!(AtomicBool, bool, swap);
 atomic!(AtomicPtr<T>, *mut T, swap);
-atomic!(AtomicIsize, isize, fetch_add);
-atomic!(AtomicUsize, usize, swap, fetch_add, fetch_sub);
+atomic!(AtomicIsize, isize, fetch_add, fetch_sub);
+atomic!(AtomicU32, u32, fetch_add, fetch_sub);
+atomic!(AtomicUsize, usize, swap, fetch_add, fetch_sub, fetch_max);
 atomic!(AtomicU64, u64, swap, fetch_add, fetch_sub, fetch_and, fetch_or, fetch_max);
+
+/// Loom has no atomic of this width. Each access is one step of a narrow one, and no thread runs in between.
+#[derive(Default)]
+pub(crate) struct AtomicU128 {
+    step: AtomicBool,
+    value: std::sync::Mutex<u128>,
+}
+
+impl AtomicU128 {
+    pub(crate) fn new(value: u128) -> Self {
+        Self { step: AtomicBool::new(false), value: value.into() }
+    }
+
+    pub(crate) fn load(&self, order: Ordering) -> u128 {
+        self.fetch_update(order, order, |_| None).unwrap_or_else(|value| value)
+    }
+
+    pub(crate) fn store(&self, value: u128, order: Ordering) {
+        let _ = self.fetch_update(order, order, |_| Some(value));
+    }
+
+    pub(crate) fn compare_exchange(&self, old: u128, new: u128, order: Ordering, _: Ordering) -> Result<u128, u128> {
+        self.fetch_update(order, order, |value| (value == old).then_some(new))
+    }
+
+    pub(crate) fn fetch_update(
+        &self,
+        order: Ordering,
+        _: Ordering,
+        change: impl FnOnce(u128) -> Option<u128>,
+    ) -> Result<u128, u128> {
+        self.step.swap(false, order);
+        let mut value = self.value.lock().unwrap();
+        change(*value).map(|new| std::mem::replace(&mut *value, new)).ok_or(*value)
+    }
+}
+
+loom::lazy_static! {
+    static ref CLOCK: AtomicU64 = AtomicU64::new(0);
+}
+
+/// Moves on at every reading, so that a pusher who is overtaken has a stale one.
+pub(crate) fn monotonic_nanos() -> u64 {
+    advance_clock(10)
+}
+
+pub(crate) fn advance_clock(nanos: u64) -> u64 {
+    CLOCK.fetch_add(nanos, SeqCst)
+}

@@ -38,6 +38,20 @@ impl<K: Ord + Send + 'static, V: Send + 'static> OrderedMap<K, V> {
         self.entries.lower_bound(Bound::Included(key))
     }
 
+    /// The entries in order. Of those that come or go meanwhile, it may show some.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Entry<'_, K, V>> {
+        self.opaque.touch();
+        std::iter::successors(self.entries.front(), |entry| {
+            self.opaque.touch();
+            entry.next()
+        })
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<Entry<'_, K, V>> {
+        self.opaque.touch();
+        self.entries.get(key)
+    }
+
     pub(crate) fn at_or_before(&self, key: &K) -> Option<Entry<'_, K, V>> {
         self.opaque.touch();
         self.entries.upper_bound(Bound::Included(key))

@@ -124,10 +124,12 @@ impl Follower<'_> {
                 break;
             };
             time += payloads.len() as u64;
-            let pushed = self.replica.engine.push_batch_marked(channel, mark, &payloads);
+            let pushed = self.replica.engine.push_counted(channel, mark, &payloads);
             // Until then nobody subscribes, and the loops may not even run.
             if self.backplane.check_warm().is_ok() {
-                self.server.pressure.add_published(0, cost(channel, &payloads));
+                self.server
+                    .pressure
+                    .add_published(0, cost(channel, &payloads, pushed.as_ref().map_or(0, |pushed| pushed.1)));
             }
             if let Err(error) = &pushed {
                 log_limited!(
@@ -136,7 +138,7 @@ impl Follower<'_> {
                 );
                 self.lose(time);
             }
-            receipts.push(pushed.ok());
+            receipts.push(pushed.ok().map(|pushed| pushed.0));
         }
         receipts
     }

@@ -4,10 +4,10 @@ use super::Client;
 use crate::server::access::Rights;
 use crate::server::connection::Wait;
 use crate::server::failure::{Failure, Outcome, Status};
-use crate::server::pressure;
 use crate::server::protocol::{Ack, Encoding};
 use crate::server::shared::Mail;
-use crate::{NOW, Name, Polled, Timestamp, Token, Topic};
+use crate::server::{pressure, redis};
+use crate::{NOW, Name, Polled, Push, Timestamp, Token, Topic};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -144,12 +144,40 @@ impl Client<'_> {
         let outcome = match self.check_publish(channel, longest) {
             Ok(()) if self.server.backplane.is_some() => return self.send_round(channel, mark, payloads, ack),
             Ok(()) => {
-                self.turn.published += pressure::cost(channel, payloads);
-                self.engine().push_batch_marked(channel, mark, payloads).map_err(Failure::from)
+                self.engine().push_counted(channel, mark, payloads).map_err(Failure::from).map(|(receipt, stored)| {
+                    self.turn.published += pressure::cost(channel, payloads, stored);
+                    receipt
+                })
             }
             Err(failure) => Err(failure),
         };
         ack.write(outcome.as_ref().copied(), payloads.len(), self.out);
+    }
+
+    /// Like `publish` for each of a Redis client's `pushes`, and faster.
+    #[inline]
+    pub(in crate::server) fn publish_each(&mut self, mut pushes: &[Push<'_, &[u8]>], answer: redis::Answer) {
+        let (ack, limits) = (Ack::Redis(answer), self.engine().config());
+        while !pushes.is_empty() {
+            // The engine checks the sizes. Whatever needs more than that goes the long way.
+            let is_plain = |push: &&Push<'_, _>| {
+                self.server.backplane.is_none()
+                    && limits.check_topic(push.channel.into()).is_ok()
+                    && self.rights().may_publish(push.channel)
+            };
+            let plain;
+            (plain, pushes) = pushes.split_at(pushes.iter().take_while(is_plain).count());
+            self.engine().push_each_counted(plain, |push, outcome| {
+                let outcome = outcome.map_err(Failure::from).map(|(receipt, stored)| {
+                    self.turn.published += pressure::cost(push.channel, push.payloads, stored);
+                    receipt
+                });
+                ack.write(outcome.as_ref().copied(), push.payloads.len(), self.out);
+            });
+            if let Some(push) = pushes.split_off_first() {
+                self.publish(push.channel, 0, push.payloads, Ack::Redis(answer));
+            }
+        }
     }
 
     fn send_round(&mut self, channel: Name<'_>, mark: u8, payloads: &[&[u8]], ack: Ack) {

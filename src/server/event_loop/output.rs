@@ -36,7 +36,7 @@ impl EventLoop {
         }
         let total = self.server.pressure.published();
         let limit = self.fanout.encoded + self.server.pressure.window;
-        let done = (0..BATCHES_PER_TURN).any(|_| self.fanout.encoded < limit && self.fanout.pump().is_none());
+        let done = (0..BATCHES_PER_TURN).any(|_| self.fanout.encoded < limit && !self.fanout.pump(None));
         if done {
             self.round.next_total = total;
         }

@@ -2,7 +2,7 @@
 
 use super::outbox::{Pending, Reason};
 use super::{Audience, Fanout, Loss, Place, Subscription};
-use crate::{Event, Message};
+use crate::{Event, Message, Timestamp};
 use foldhash::HashSet;
 use std::collections::VecDeque;
 
@@ -14,25 +14,25 @@ const FRAME_BYTES: usize = 96;
 impl Fanout {
     /// Encodes every message whose push has returned.
     pub(in crate::server) fn catch_up(&mut self) {
-        let Some(mut reached) = self.pump() else { return };
-        let goal = self.reader.engine().latest();
-        let mut checked = self.encoded;
-        while reached <= goal {
+        let (goal, mut checked) = (self.reader.engine().latest(), self.encoded);
+        while self.pump(Some(goal)) {
             // Nothing is written meanwhile, so even a socket with room can fall too far behind.
             if self.encoded - checked > self.max_lag as u64 {
                 checked = self.encoded;
                 self.check_lags(self.queue.clone());
             }
-            let Some(further) = self.pump() else { return };
-            reached = further;
         }
     }
 
-    /// Encodes one batch. Returns the time of its last event, or `None` if there was nothing.
-    pub(in crate::server) fn pump(&mut self) -> Option<u64> {
-        let mut reached = None;
+    /// Encodes one batch, with nothing after `goal`. Returns whether there was one.
+    pub(in crate::server) fn pump(&mut self, goal: Option<Timestamp>) -> bool {
+        let batch = match goal {
+            Some(goal) => self.reader.recv_until(goal, BATCH),
+            None => Some(self.reader.try_recv(BATCH)).filter(|batch| !batch.is_empty()),
+        };
+        let Some(batch) = batch else { return false };
         let (mut gaps, mut messages) = (HashSet::default(), Vec::new());
-        for (origin, run) in self.reader.try_recv(BATCH).runs() {
+        for (origin, run) in batch.runs() {
             if self.ordered.replace(origin.token) != Some(origin.token) {
                 self.order += 1;
             }
@@ -41,8 +41,7 @@ impl Fanout {
             // A gap takes the place of one message.
             let gap = run.as_ref().err().copied();
             messages.clear();
-            run.into_iter().for_each(|run| messages.extend(run));
-            reached = messages.last().map(|last| last.timestamp).or(reached).or(Some(0));
+            run.into_iter().for_each(|run| run.for_each(|message| messages.push(message)));
             if gap.is_some() {
                 gaps.insert(origin.token);
                 messages.push(Message { timestamp: 0, data: &[], mark: 0 });
@@ -83,7 +82,7 @@ impl Fanout {
             self.lags_checked = self.encoded;
             self.check_lags(self.blocked.iter().copied().collect());
         }
-        reached
+        true
     }
 
     fn check_lags(&mut self, clients: VecDeque<usize>) {

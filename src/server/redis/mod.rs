@@ -15,13 +15,16 @@ pub(super) use pubsub::Answer;
 
 use super::client::Client;
 use super::poll::{Poll, parse_cursor};
-use super::protocol::{Ack, Cue};
+use super::protocol::Cue;
+use crate::Push;
 use commands::Refusal;
 use parse::{Fatal, Parser, Request};
 use pubsub::Publish;
 
-/// Publishes to so many bytes of different names come between looks at the clock.
-const NAME_BYTES_PER_LOOK: usize = 1024;
+/// Publishes to so many channels go to the engine together, and come between looks at the clock.
+const CHANNELS_PER_LOOK: usize = 128;
+/// Or fewer, if their names have this many bytes: trying the patterns takes time by a name's length.
+const NAME_BYTES_PER_LOOK: usize = 4096;
 
 /// One connection's protocol state. What other connections can see of it is in its `Identity`.
 #[derive(Default)]
@@ -46,24 +49,45 @@ enum Replies {
     SkipThis,
 }
 
-/// Consecutive publishes to one channel, which go to the engine as one batch.
+/// Consecutive publishes. Those to one channel go to the engine as one batch.
 #[derive(Default)]
 struct Publishes<'a> {
-    target: (Publish, &'a [u8]),
+    /// Each batch's channel, and where its payloads end.
+    batches: Vec<(Publish, &'a [u8], usize)>,
     payloads: Vec<&'a [u8]>,
+    name_bytes: usize,
 }
 
-impl Publishes<'_> {
+impl<'a> Publishes<'a> {
+    /// Returns false if it must be flushed first.
+    #[inline]
+    fn add(&mut self, kind: Publish, channel: &'a [u8], payload: &'a [u8]) -> bool {
+        let is_full = self.batches.len() == CHANNELS_PER_LOOK || self.name_bytes > NAME_BYTES_PER_LOOK;
+        match self.batches.last_mut() {
+            Some(last) if (last.0, last.1) == (kind, channel) => last.2 += 1,
+            _ if is_full => return false,
+            _ => {
+                self.batches.push((kind, channel, self.payloads.len() + 1));
+                self.name_bytes += channel.len();
+            }
+        }
+        self.payloads.push(payload);
+        true
+    }
+
     #[inline]
     fn flush(&mut self, client: &mut Client<'_>) {
-        if self.payloads.is_empty() {
-            return;
-        }
-        let (kind, channel) = self.target;
+        let Some(&(kind, ..)) = self.batches.last() else { return };
         client.counters().commands.add(self.payloads.len());
         client.identity().last_command = kind.command();
-        client.publish(kind.channel(channel), 0, &self.payloads, Ack::Redis(Answer::Receivers));
+        let mut start = 0;
+        let pushes = self.batches.drain(..).map(|(kind, channel, end)| Push {
+            channel: kind.channel(channel),
+            payloads: &self.payloads[std::mem::replace(&mut start, end)..end],
+        });
+        client.publish_each(&pushes.collect::<Vec<_>>(), Answer::Receivers);
         self.payloads.clear();
+        self.name_bytes = 0;
     }
 }
 
@@ -92,26 +116,20 @@ impl Session {
     fn receive(&mut self, client: &mut Client<'_>, input: &[u8]) -> usize {
         let limits = client.engine().config();
         let (mut used, mut words, mut publishes) = (0, Vec::new(), Publishes::default());
-        let (mut may_batch, mut name_bytes) = (self.may_batch(client), 0);
+        let mut may_batch = self.may_batch(client);
         loop {
             let request = self.parser.parse(&input[used..], limits, &mut words);
             if let (true, Ok(Request::Array(len)), &[name, channel, payload]) = (may_batch, &request, &words[..])
                 && let Some(kind) = Publish::named(name)
                 && limits.check_message(payload.len()).is_ok()
             {
-                if (kind, channel) != publishes.target {
+                if !publishes.add(kind, channel, payload) {
                     publishes.flush(client);
-                    publishes.target = (kind, channel);
-                    // A new name is tried against the patterns, which takes time by its length.
-                    name_bytes += channel.len();
-                    if name_bytes > NAME_BYTES_PER_LOOK && used > 0 {
-                        name_bytes = 0;
-                        if client.must_stop() {
-                            return used;
-                        }
+                    if client.must_stop() {
+                        return used;
                     }
+                    publishes.add(kind, channel, payload);
                 }
-                publishes.payloads.push(payload);
                 used += len;
                 continue;
             }

@@ -1,4 +1,4 @@
-//! Memory for segment bodies.
+//! Memory for the bodies of segments and chunks.
 //!
 //! Bodies of the full size are reused. That keeps a busy channel out of the allocator, and keeps
 //! memory that one thread frees from lying idle in an arena that another thread cannot use.
@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 /// The size, in words, to which segments grow.
-pub(super) const FULL_WORDS: usize = (64 << 10) / 8;
+pub(crate) const FULL_WORDS: usize = (64 << 10) / 8;
 
 #[derive(Default)]
 pub(crate) struct Pool {
@@ -18,9 +18,9 @@ pub(crate) struct Pool {
 }
 
 /// Uninitialised words, which stay allocated until [`Body::free`].
-pub(super) struct Body {
-    pub(super) start: NonNull<u64>,
-    pub(super) words: usize,
+pub(crate) struct Body {
+    pub(crate) start: NonNull<u64>,
+    pub(crate) words: usize,
     pool: Option<Arc<Pool>>,
 }
 
@@ -29,7 +29,7 @@ fn layout(words: usize) -> Option<Layout> {
 }
 
 impl Body {
-    pub(super) fn new(words: usize, pool: &Arc<Pool>) -> Option<Self> {
+    pub(crate) fn new(words: usize, pool: &Arc<Pool>) -> Option<Self> {
         assert!(words > 0);
         let pool = (words == FULL_WORDS).then(|| Arc::clone(pool));
         let spares = pool.iter().flat_map(|pool| &pool.spare);
@@ -46,7 +46,7 @@ impl Body {
 
     /// # Safety
     /// Call it once, after the last use of the memory.
-    pub(super) unsafe fn free(&self) {
+    pub(crate) unsafe fn free(&self) {
         let start = self.start.as_ptr();
         let mut spares = self.pool.iter().flat_map(|pool| &pool.spare);
         if !spares.any(|spare| spare.compare_exchange(ptr::null_mut(), start, SeqCst, Relaxed).is_ok()) {

@@ -1,0 +1,198 @@
+//! A lock-free set of addresses, found by hash.
+//!
+//! It is many small open-addressing arrays, so that rebuilding one takes microseconds. A slot goes from
+//! empty to filled to deleted, and never back. Two threads that insert the same thing therefore meet
+//! at the same empty slot.
+//!
+//! An array that has run out of empty slots is rebuilt: each slot is frozen, and a copy of the filled
+//! ones takes the array's place. A writer that meets a frozen slot does the whole rebuild itself, so it
+//! waits for nobody. Lookups take no notice of freezing.
+
+use crate::engine::sync::{AtomicU64, CopyOnWrite, MODEL_CHECKING, Relaxed, SeqCst};
+use crate::engine::sys::prefetch_shared;
+use crossbeam_epoch::Guard;
+
+/// A slot is `address/16:44 frozen:1 tag:19`, where the tag is the low bits of the hash.
+const TAG_BITS: u32 = 19;
+const TAG: u64 = (1 << TAG_BITS) - 1;
+const FROZEN: u64 = 1 << TAG_BITS;
+const EMPTY: u64 = 0;
+const DELETED: u64 = 1;
+const LEAST_SLOTS: usize = if MODEL_CHECKING { 2 } else { 16 };
+const ONE_DELETED: u64 = 1 << 32;
+
+pub(super) struct Table {
+    shards: Box<[CopyOnWrite<Shard>]>,
+}
+
+struct Shard {
+    slots: Box<[AtomicU64]>,
+    /// `deleted:32 inserted:32`. They only decide when to rebuild, so a race may lose a count.
+    counts: AtomicU64,
+}
+
+/// Whether a slot can hold `address`. Linux gives out higher ones only to a program that asks.
+pub(super) fn can_hold(address: usize) -> bool {
+    (address as u64) < 1 << 48
+}
+
+#[inline(always)]
+fn address(slot: u64) -> Option<usize> {
+    Some((slot >> (TAG_BITS + 1) << 4) as usize).filter(|&address| address != 0)
+}
+
+fn filled(hash: u64, address: usize) -> u64 {
+    (address as u64) >> 4 << (TAG_BITS + 1) | hash & TAG
+}
+
+impl Shard {
+    #[inline(always)]
+    fn home(&self, hash: u64) -> usize {
+        (((hash & TAG) * self.slots.len() as u64) >> TAG_BITS) as usize
+    }
+
+    /// Every slot once, from the hash's own on.
+    #[inline(always)]
+    fn probe(&self, hash: u64) -> impl Iterator<Item = &AtomicU64> {
+        let (before, after) = self.slots.split_at(self.home(hash));
+        after.iter().chain(before)
+    }
+
+    #[inline(always)]
+    fn count(&self, change: u64) {
+        self.counts.store(self.counts.load(Relaxed) + change, Relaxed);
+    }
+
+    fn len(&self) -> usize {
+        let counts = self.counts.load(Relaxed);
+        (counts as u32).saturating_sub((counts / ONE_DELETED) as u32) as usize
+    }
+}
+
+impl Table {
+    pub(super) fn new(shards: usize) -> Self {
+        Self { shards: (0..shards).map(|_| CopyOnWrite::default()).collect() }
+    }
+
+    #[inline(always)]
+    fn index(&self, hash: u64) -> usize {
+        (((hash >> 40) * self.shards.len() as u64) >> 24) as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(&self, hash: u64, guard: &Guard) {
+        if let Some(shard) = self.shards[self.index(hash)].peek(guard) {
+            prefetch_shared(shard.slots.as_ptr().wrapping_add(shard.home(hash)).addr());
+        }
+    }
+
+    /// Shows `visit` the addresses that may have `hash`, until it returns something.
+    #[inline(always)]
+    pub(super) fn find<T>(&self, hash: u64, guard: &Guard, mut visit: impl FnMut(usize) -> Option<T>) -> Option<T> {
+        for slot in self.shards[self.index(hash)].peek(guard)?.probe(hash) {
+            let slot = slot.load(SeqCst);
+            if slot & !FROZEN == EMPTY {
+                break;
+            }
+            if let Some(found) = address(slot).filter(|_| (slot ^ hash) & TAG == 0).and_then(&mut visit) {
+                return Some(found);
+            }
+        }
+        None
+    }
+
+    /// Adds `new`, unless an address `is_same`. Returns whichever is then in the table.
+    /// `prepare` runs when nothing the same can have come and gone between it and the insertion.
+    pub(super) fn insert(
+        &self,
+        hash: u64,
+        new: usize,
+        guard: &Guard,
+        is_same: impl Fn(usize) -> bool,
+        prepare: impl Fn(),
+    ) -> usize {
+        let index = self.index(hash);
+        loop {
+            let shard = self.shards[index].peek(guard);
+            let has_room = |shard: &&Shard| (shard.counts.load(Relaxed) as u32 as usize) < shard.slots.len() * 3 / 4;
+            'probe: for (shard, slot) in
+                shard.filter(has_room).iter().flat_map(|it| it.probe(hash).map(move |slot| (it, slot)))
+            {
+                let mut seen = slot.load(SeqCst);
+                if seen == EMPTY {
+                    prepare();
+                    let Err(other) = slot.compare_exchange(EMPTY, filled(hash, new), SeqCst, SeqCst) else {
+                        shard.count(1);
+                        return new;
+                    };
+                    seen = other;
+                }
+                if seen & FROZEN != 0 {
+                    break 'probe;
+                }
+                if let Some(same) = address(seen).filter(|&other| (seen ^ hash) & TAG == 0 && is_same(other)) {
+                    return same;
+                }
+            }
+            self.rebuild(index, shard, 1, guard);
+        }
+    }
+
+    /// When this returns, no lookup that starts later finds `address`.
+    pub(super) fn remove(&self, hash: u64, address: usize, guard: &Guard) {
+        let (index, entry) = (self.index(hash), filled(hash, address));
+        while let Some(shard) = self.shards[index].peek(guard) {
+            let Some(slot) = shard.probe(hash).find(|slot| slot.load(SeqCst) & !FROZEN == entry) else { return };
+            if slot.compare_exchange(entry, DELETED, SeqCst, SeqCst).is_ok() {
+                shard.count(ONE_DELETED);
+                return;
+            }
+            self.rebuild(index, Some(shard), 0, guard);
+        }
+    }
+
+    /// Replaces `old` with a copy that has room for at least `more`, unless another thread does first.
+    #[cold]
+    fn rebuild(&self, index: usize, old: Option<&Shard>, more: usize, guard: &Guard) {
+        let old_slots = old.map_or(&[][..], |old| &old.slots);
+        let (mut entries, mut len) = (vec![0; old_slots.len()], 0);
+        for slot in old_slots {
+            // A deleted slot never changes again.
+            let entry = if slot.load(SeqCst) == DELETED { DELETED } else { slot.fetch_or(FROZEN, SeqCst) & !FROZEN };
+            entries[len] = entry;
+            len += usize::from(entry > DELETED);
+        }
+        entries.truncate(len);
+        let new = (entries.len() + more > 0).then(|| {
+            // Shards differ in size, or they would all be rebuilt at the same moment.
+            let len = LEAST_SLOTS.max((entries.len() + more) * (32 + index % 16) / 16);
+            let slots = (0..len).map(|_| AtomicU64::new(EMPTY)).collect();
+            let new = Shard { slots, counts: AtomicU64::new(entries.len() as u64) };
+            for &entry in &entries {
+                new.probe(entry).find(|slot| slot.load(Relaxed) == EMPTY).inspect(|slot| slot.store(entry, Relaxed));
+            }
+            new
+        });
+        self.shards[index].replace(old, new, guard);
+    }
+
+    /// Rebuilds the shards that are mostly empty.
+    pub(super) fn shrink(&self) {
+        for (index, shard) in self.shards.iter().enumerate().filter(|(_, shard)| !shard.is_empty()) {
+            let guard = &crossbeam_epoch::pin();
+            let is_sparse = |shard: &&Shard| shard.len() == 0 || LEAST_SLOTS.max(8 * shard.len()) < shard.slots.len();
+            if let Some(shard) = shard.peek(guard).filter(is_sparse) {
+                self.rebuild(index, Some(shard), 0, guard);
+            }
+        }
+    }
+
+    /// Shows `visit` every address. It pins for one shard at a time.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, &Guard)) {
+        for shard in self.shards.iter().filter(|shard| !shard.is_empty()) {
+            let guard = &crossbeam_epoch::pin();
+            let slots = shard.peek(guard).into_iter().flat_map(|shard| &shard.slots);
+            slots.filter_map(|slot| address(slot.load(SeqCst))).for_each(|address| visit(address, guard));
+        }
+    }
+}
