@@ -67,24 +67,32 @@ fn wait_while(state: u8) -> u8 {
 
 #[test]
 fn a_thread_frozen_at_random_instructions_stops_nobody() {
+    // Two heavy channels, and then so many that they are light.
+    [1, 400].into_iter().for_each(freeze_at_random);
+}
+
+fn freeze_at_random(spread: u64) {
+    let name = move |family: usize, n: u64| format!("{}{}", ["a", "b"][family % 2], n % spread);
+    let len = if spread == 1 { 300 } else { 100 };
     // SAFETY: the handler touches only atomics and a thread-local that needs no set-up.
     unsafe { libc::signal(libc::SIGUSR1, freeze as extern "C" fn(libc::c_int) as libc::sighandler_t) };
     let engine = engine_with_memory(256 << 10);
     let mut reader = engine.reader();
-    reader.subscribe("a", NOW).unwrap();
+    (0..spread).for_each(|n| _ = reader.subscribe(&name(0, n), NOW).unwrap());
     reader.subscribe(Topic::pattern("b*"), NOW).unwrap();
-    let _handles = ["a", "b"].map(|name| engine.channel(name).unwrap());
-    let _callback = engine.subscribe("a", NOW, |_| ()).unwrap();
+    let _callback = engine.subscribe("a0", NOW, |_| ()).unwrap();
     let (stop, started) = (Arc::new(AtomicBool::new(false)), Arc::new(Barrier::new(2)));
     let victim = thread::spawn({
         let (engine, stop, started) = (engine.clone(), stop.clone(), started.clone());
         move || {
             for n in (0u64..).take_while(|_| !stop.load(SeqCst)) {
-                (0..8).for_each(|k| _ = engine.push(["a", "b"][k % 2], numbered(1, n, 300)).unwrap());
+                (0..8).for_each(|k| _ = engine.push(&name(k, n * 8 + k as u64 / 2), numbered(1, n, len)).unwrap());
                 engine.push(&n.to_string(), "a new channel").unwrap();
-                drop(engine.poll("a", OLDEST, 10).unwrap());
-                drop(engine.subscribe(if n % 2 == 0 { "a".into() } else { Topic::pattern("*") }, NOW, |_| ()).unwrap());
-                drop(engine.wait("b", NOW, 1, |_| ()).unwrap());
+                drop(engine.poll("a0", OLDEST, 10).unwrap());
+                drop(
+                    engine.subscribe(if n % 2 == 0 { "a0".into() } else { Topic::pattern("*") }, NOW, |_| ()).unwrap(),
+                );
+                drop(engine.wait("b0", NOW, 1, |_| ()).unwrap());
                 if n == 0 {
                     started.wait();
                 }
@@ -93,7 +101,7 @@ fn a_thread_frozen_at_random_instructions_stops_nobody() {
     });
     started.wait();
     let (mut freezes, mut sent, mut seen) = (0, 0, Sequences::default());
-    while freezes < 2000 {
+    while freezes < 1500 {
         thread::sleep(std::time::Duration::from_micros(20));
         VICTIM.store(ASKED, SeqCst);
         // SAFETY: the thread has not been joined.
@@ -103,9 +111,11 @@ fn a_thread_frozen_at_random_instructions_stops_nobody() {
         }
         drain(&mut reader);
         // Enough to fill segments, and to evict.
-        for name in ["a", "b"].repeat(50) {
-            let cursor = engine.now(name).unwrap();
-            engine.push(name, numbered(0, sent, 300)).unwrap();
+        for family in 0..100 {
+            let name = &name(family, sent / 2);
+            let cursor = if family % 4 < 2 { engine.now(name).unwrap() } else { engine.cursor() };
+            engine.push(name, numbered(0, sent, len)).unwrap();
+            engine.push(&format!("new {sent}"), "").unwrap();
             sent += 1;
             assert_eq!(engine.poll(name, cursor, 10).unwrap().len(), 1);
             reader.try_recv(10).iter().for_each(|event| seen.see_event(event));
@@ -117,7 +127,7 @@ fn a_thread_frozen_at_random_instructions_stops_nobody() {
     }
     stop.store(true, SeqCst);
     victim.join().unwrap();
-    assert!(engine.stats().evicted > 0);
+    assert!(engine.stats().evicted > 0 && engine.stats().bytes <= 256 << 10);
 }
 
 /// Holds one pusher between reading the time and appending.

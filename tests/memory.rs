@@ -53,24 +53,38 @@ fn measured(test: impl FnOnce(isize)) {
 }
 
 #[test]
-fn a_channel_with_one_small_message_costs_under_a_kilobyte() {
+fn a_million_channels_with_a_small_message_fit_by_default_and_cost_little_to_follow() {
+    const COUNT: isize = 1_000_000;
     measured(|before| {
-        let engine = engine();
-        (0..100_000).for_each(|n| _ = engine.push(&format!("channel.{n:06}"), [0; 64]).unwrap());
-        let (each, counted) = ((live() - before) / 100_000, engine.stats().bytes as isize / 100_000);
-        assert!(each < 1000 && (each..each * 5 / 4).contains(&counted), "{each} bytes, counted as {counted}");
+        let (engine, name) = (engine(), |n| format!("channel.{n:06}"));
+        (0..COUNT).for_each(|n| _ = engine.push(&name(n), [0; 64]).unwrap());
+        let (each, stats) = ((live() - before) / COUNT, engine.stats());
+        let counted = stats.bytes as isize / COUNT;
+        assert!(each <= 250 && each.abs_diff(counted) < 25, "{each} bytes, counted as {counted}");
+        assert_eq!((stats.channels as isize, stats.evicted), (COUNT, 0));
+        let mut readers = [engine.reader(), engine.reader()];
+        for reader in &mut readers {
+            let before = live();
+            // Just past a power of two, where the reader's table has the most room to spare.
+            (0..132_000).for_each(|n| _ = reader.subscribe(&name(n), NOW).unwrap());
+            assert!((live() - before) / 132_000 <= 150, "{} bytes a subscription", (live() - before) / 132_000);
+        }
     });
 }
 
 #[test]
 fn floods_level_off_at_the_limit() {
     const LIMIT: isize = 64 << 20;
-    for (channels, len, pushes) in
-        [(1, 5, 10_000_000), (1000, 64, 3_000_000), (usize::MAX, 5, 400_000), (10, 300_000, 1000)]
-    {
+    for (channels, len, pushes) in [
+        (1, 5, 10_000_000),
+        (1000, 64, 3_000_000),
+        (100_000, 64, 3_000_000),
+        (usize::MAX, 5, 2_000_000),
+        (10, 300_000, 1000),
+    ] {
         measured(|before| {
             let (engine, payload) = (engine_with_memory(LIMIT as usize), vec![0; len]);
-            engine.push("quiet", "").unwrap();
+            engine.push_batch("quiet", &[""; 10]).unwrap();
             std::thread::scope(|scope| {
                 for _ in 0..2 {
                     scope.spawn(|| {
@@ -80,7 +94,7 @@ fn floods_level_off_at_the_limit() {
             });
             let peak = PEAK.load(Relaxed) - before;
             assert!((LIMIT * 8 / 10..LIMIT * 5 / 4).contains(&peak), "{peak} bytes for {channels} channels");
-            assert!(channels == usize::MAX || engine.poll("quiet", OLDEST, 1).unwrap().len() == 1);
+            assert!(engine.poll("quiet", OLDEST, 100).unwrap().len() == 10);
         });
     }
 }
@@ -189,4 +203,22 @@ fn what_patterns_keep_for_each_channel_counts_against_the_limit() {
         }
         assert!(live() - before < 22 << 20, "{} bytes", live() - before);
     });
+}
+
+#[test]
+fn an_idle_engine_gives_its_memory_back_to_the_system() {
+    let resident = || {
+        let pages: usize =
+            std::fs::read_to_string("/proc/self/statm").unwrap().split(' ').nth(1).unwrap().parse().unwrap();
+        pages * 4096
+    };
+    for channels in [1, usize::MAX] {
+        measured(|_| {
+            let (engine, clock) = engine_with_clock(Config { max_age: Duration::from_secs(1), ..Config::default() });
+            (0..900_000).for_each(|n| _ = engine.push(&(n % channels).to_le_bytes(), [0; 150]).unwrap());
+            let (full, counted) = (resident(), engine.stats().bytes);
+            clock.advance(2 * SECOND);
+            eventually("most is back", || resident() + counted * 3 / 4 < full);
+        });
+    }
 }

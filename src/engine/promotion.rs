@@ -126,6 +126,7 @@ impl Shared {
             // As in `Channel::hold`.
             heavy.holders.fetch_add(1, SeqCst);
             if heavy.log.disturb_closing() {
+                self.make_room(0);
                 return Ok(());
             }
             self.demote(channel, &heavy, guard);

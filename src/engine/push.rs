@@ -33,12 +33,16 @@ pub(crate) enum Target<'a> {
 }
 
 /// What one step of a push has stored. With no message, the channel has changed its form, and the push starts again.
-#[derive(Default)]
 struct Step {
     messages: usize,
     bytes: usize,
     needs_room: bool,
     unfinished: Option<Unfinished>,
+}
+
+impl Step {
+    /// The change of form may have taken memory.
+    const AGAIN: Self = Self { messages: 0, bytes: 0, needs_room: true, unfinished: None };
 }
 
 /// What is left for when the thread is no longer pinned or announced, because it may take long.
@@ -120,7 +124,7 @@ impl Shared {
         match head {
             Head::Heavy(heavy) => self.store_heavy::<COUNT>(pusher, channel, &heavy, mark, payloads, receipt, guard),
             Head::Light(chain) => self.store_light::<COUNT>(pusher, channel, chain, mark, payloads, receipt, guard),
-            Head::Closed => Ok(Step::default()),
+            Head::Closed => Ok(Step::AGAIN),
         }
     }
 
@@ -141,7 +145,7 @@ impl Shared {
         let mut bytes = Light::size(name, payload.len());
         if !(self.light.takes(bytes) && stays_light(&chain)) {
             drop(pusher);
-            return self.promote(channel, guard).map(|()| Step::default());
+            return self.promote(channel, guard).map(|()| Step::AGAIN);
         }
         if COUNT {
             // Before the append, or a subscriber could get the message and leave without being counted.
@@ -152,7 +156,7 @@ impl Shared {
         let chunk_before = writer.as_ref().map(|writer| writer.chunk.start);
         let appended =
             self.light.append(writer, pool, channel, &mut chain, &mut stamps, (mark, payload), guard, stays_light)?;
-        let Some(message @ (link, timestamp)) = appended else { return Ok(Step::default()) };
+        let Some(message @ (link, timestamp)) = appended else { return Ok(Step::AGAIN) };
         stamps.finish(timestamp);
         receipt.timestamp = timestamp;
         let (listeners, mut patterns) = (Self::listeners(channel, guard), Vec::new());
@@ -220,7 +224,7 @@ impl Shared {
             Err(Refused::OutOfMemory) => return Err(Error::OutOfMemory),
             Err(Refused::Closed) => {
                 self.demote(channel, heavy, guard);
-                return Ok(Step::default());
+                return Ok(Step::AGAIN);
             }
         };
         let timestamp = appended.timestamp_before(appended.last_appended() + 1);

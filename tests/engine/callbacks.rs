@@ -185,3 +185,33 @@ fn a_hundred_thousand_subscribers_each_get_a_message() {
     drop(subscriptions);
     assert_eq!((count.load(SeqCst), Arc::strong_count(&count), engine.subscribers("a")), (100_000, 1, 0));
 }
+
+#[test]
+fn a_slow_callback_with_a_backlog_holds_another_up_for_one_call() {
+    for slow_topic in ["slow".into(), Topic::pattern("slow*")] {
+        let (engine, slow_calls, fast_calls) =
+            (engine(), Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(Vec::new())));
+        let is_courier = || thread::current().name() == Some("tmq-courier");
+        // Each pushes a backlog from inside its first call, which is more than that push will deliver.
+        let (inner, calls) = (engine.clone(), slow_calls.clone());
+        let slow = move |event: tmq::Event<'_>| match describe(event).as_str() {
+            "first" => _ = inner.push_batch("slow", &["backlog"; 2000]).unwrap(),
+            _ if is_courier() => _ = (thread::sleep(Duration::from_millis(10)), calls.fetch_add(1, SeqCst)),
+            _ => {}
+        };
+        let (inner, calls, sink) = (engine.clone(), slow_calls.clone(), fast_calls.clone());
+        let fast = move |event: tmq::Event<'_>| match describe(event).as_str() {
+            "first" => _ = inner.push_batch("fast", &["backlog"; 260]).unwrap(),
+            _ => sink.lock().unwrap().push((is_courier(), calls.load(SeqCst))),
+        };
+        let _subscriptions =
+            [engine.subscribe(slow_topic, NOW, slow).unwrap(), engine.subscribe("fast", NOW, fast).unwrap()];
+        engine.push("slow", "first").unwrap();
+        eventually("the courier is busy", || slow_calls.load(SeqCst) > 0);
+        engine.push("fast", "first").unwrap();
+        let handed_over = slow_calls.load(SeqCst);
+        eventually("the fast one has all", || fast_calls.lock().unwrap().len() == 260);
+        let (_, waited) = *fast_calls.lock().unwrap().iter().find(|call| call.0).unwrap();
+        assert!(waited <= handed_over + 1, "{waited} slow calls, from {handed_over}");
+    }
+}

@@ -50,7 +50,7 @@ fn every_kind_of_cursor_resumes_rightly() {
     assert_eq!(resume(timestamps[0] - 1), (Some(Some(1)), "2 3 4".into(), last), "expired");
     assert_eq!(resume(1), (Some(None), "2 3 4".into(), last), "older than the engine");
     assert_eq!(resume(last + 3600 * SECOND), (Some(None), "2 3 4".into(), last), "in the future");
-    assert_eq!(resume(OLDEST), (None, "2 3 4".into(), last));
+    assert_eq!(resume(OLDEST), (Some(Some(1)), "2 3 4".into(), last), "the beginning is missing");
     let (gap, messages, now) = resume(NOW);
     assert_eq!((gap, messages.as_str()), (None, ""));
     engine.push("a", "5").unwrap();
@@ -173,4 +173,86 @@ fn names_that_differ_in_one_byte_are_different_channels() {
             assert_eq!(engine.poll(&name, OLDEST, 10).unwrap().len(), 1);
         }
     }
+}
+
+#[test]
+fn the_oldest_cursor_is_a_gap_only_if_the_beginning_is_gone() {
+    for count in [1, 7, 8, 300] {
+        let (engine, clock) = engine_with_clock(Config::default());
+        let from_the_start = |topic: tmq::Topic<'_>| {
+            let (polled, mut reader) = (engine.poll(topic, OLDEST, 1000).unwrap(), engine.reader());
+            reader.subscribe(topic, OLDEST).unwrap();
+            let seen = drain(&mut reader);
+            assert_eq!(polled.gap.is_some(), seen.first().is_some_and(|first| first.starts_with("gap")));
+            assert_eq!(texts(&polled), Vec::from_iter(seen.into_iter().skip_while(|it| it.starts_with("gap"))));
+            (polled.gap.is_some(), polled.len())
+        };
+        let both = || ["room".into(), tmq::Topic::pattern("room*")].map(from_the_start);
+        assert_eq!(both(), [(false, 0); 2]);
+        (0..count).for_each(|_| _ = engine.push("room", "early").unwrap());
+        assert_eq!(both(), [(false, count); 2]);
+        clock.advance(40 * SECOND);
+        engine.push("room", "late").unwrap();
+        clock.advance(40 * SECOND);
+        assert_eq!(both(), [(true, 1); 2], "too old, though still in memory");
+        engine.expire();
+        assert_eq!(both(), [(true, 1); 2], "freed");
+        clock.advance(40 * SECOND);
+        engine.expire();
+        eventually("it has retired", || engine.stats().channels == 0);
+        assert_eq!(both(), [(true, 0); 2], "retired");
+        engine.push("room", "again").unwrap();
+        assert_eq!(both(), [(true, 1); 2], "in its next life");
+        assert_eq!(from_the_start("another".into()), (false, 0));
+    }
+}
+
+#[test]
+fn a_young_cursor_gets_a_gap_only_if_it_missed_something_however_many_channels_retire() {
+    let ((engine, clock), mut random) =
+        (engine_with_clock(Config { max_memory: 16 << 20, ..Config::default() }), fastrand::Rng::with_seed(1));
+    let (cursor, mut last) = (engine.cursor(), vec![0; 60_000]);
+    for _ in 0..30_000 {
+        let channel = random.usize(..last.len());
+        last[channel] = engine.push(&format!("user.{channel}"), &[0; 4000][..random.usize(..4000)]).unwrap();
+        clock.advance(SECOND / 1000);
+    }
+    let mut gaps = 0;
+    for (channel, &last) in last.iter().enumerate() {
+        let name = format!("user.{channel}");
+        assert_eq!(engine.poll(&name, last.max(cursor), 10).unwrap().gap, None, "{name}");
+        let polled = engine.poll(&name, cursor, 10).unwrap();
+        assert_eq!(polled.has_news(), last != 0, "{name}");
+        gaps += usize::from(polled.gap.is_some());
+    }
+    assert!(gaps > 15_000, "{gaps}");
+}
+
+#[test]
+fn past_what_is_remembered_of_retired_channels_a_gap_may_be_false_but_is_never_missing() {
+    let engine = engine_with_memory(1 << 20);
+    let cursor = engine.cursor();
+    (0..50_000).for_each(|n| _ = engine.push(&n.to_string(), "x").unwrap());
+    assert!((0..50_000).all(|n| engine.poll(&n.to_string(), cursor, 1).unwrap().has_news()));
+    assert!(engine.poll("never", cursor, 1).unwrap().gap.is_some());
+}
+
+#[test]
+fn age_is_by_the_clock_when_timestamps_run_ahead_of_it() {
+    let (tick, max_age) = (std::time::Duration::from_millis(1), std::time::Duration::from_secs(2));
+    let (engine, clock) = engine_with_clock(Config { tick, max_age, ..Config::default() });
+    for round in 0..10 {
+        // Five seconds of timestamps in each second.
+        (0..5000)
+            .for_each(|n| _ = engine.push(&format!("c{}", if n % 2 == 0 { 0 } else { n }), round.to_string()).unwrap());
+        clock.advance(SECOND + SECOND / 20);
+        engine.expire();
+        for (name, count) in [("c0", 2500), ("c1", 1)] {
+            assert_eq!(texts(&engine.poll(name, OLDEST, usize::MAX).unwrap()), vec![round.to_string(); count]);
+        }
+    }
+    clock.advance(SECOND);
+    engine.expire();
+    assert!(engine.latest() > tmq::Clock::now(&*clock) + 30 * SECOND);
+    eventually("all has expired", || engine.stats().channels == 0);
 }

@@ -64,7 +64,8 @@ fn channels_are_listed_and_messages_counted() {
     let listed: Vec<_> = channels.iter().map(|info| (text(&info.name), info.subscribers, info.messages)).collect();
     assert_eq!(listed, [("empty".into(), 1, 0), ("full".into(), 0, 3)]);
     let stats = engine.stats();
-    assert_eq!((stats.channels, stats.messages, stats.pushed, stats.bytes), (2, 3, 3, channels[1].bytes));
+    assert_eq!((stats.channels, stats.messages, stats.pushed), (2, 3, 3));
+    assert!(channels[0].bytes == 0 && (100..stats.bytes).contains(&channels[1].bytes), "{channels:?} {stats:?}");
     clock.advance(61 * SECOND);
     engine.expire();
     eventually("expiry", || engine.stats().channels == 1);
@@ -96,4 +97,31 @@ fn a_subscriber_that_leaves_as_soon_as_it_has_the_message_is_counted() {
     assert!(reader.sleep(&leave.clone().into()));
     *leave.0.lock().unwrap() = Some(reader);
     assert_eq!((engine.push_batch("a", &["x"]).unwrap().receivers, engine.subscribers("a")), (1, 0));
+}
+
+#[test]
+fn the_heaviest_channels_are_listed_first_and_each_once() {
+    let engine = engine();
+    for (name, count) in [("light", 1), ("heaviest", 3000), ("less light", 5), ("heavy", 50)] {
+        (0..count).for_each(|_| _ = engine.push(name, [0; 100]).unwrap());
+    }
+    let listed: Vec<_> = engine.heaviest().map(|info| (text(&info.name), info.messages)).collect();
+    assert_eq!(
+        listed,
+        [("heaviest", 3000), ("heavy", 50), ("less light", 5), ("light", 1)].map(|(name, count)| (name.into(), count))
+    );
+}
+
+#[test]
+fn each_of_many_pushes_has_its_own_outcome() {
+    let engine = Engine::new(Config { max_message: 10, ..Config::default() }).unwrap();
+    let (names, mut reader) = (Vec::from_iter((0..200).map(|n| (n % 70).to_string())), engine.reader());
+    reader.subscribe(Topic::pattern("*"), NOW).unwrap();
+    let payloads = Vec::from_iter((0..200).map(|n| [if n == 100 { "x".repeat(11) } else { n.to_string() }]));
+    let pushes: Vec<_> =
+        names.iter().zip(&payloads).map(|(name, payloads)| tmq::Push { channel: name.into(), payloads }).collect();
+    let receivers: Vec<_> =
+        engine.push_each(&pushes).into_iter().map(|outcome| outcome.ok().map(|it| it.receivers)).collect();
+    assert_eq!(receivers, Vec::from_iter((0..200).map(|n| (n != 100).then_some(1))));
+    assert_eq!(drain(&mut reader), Vec::from_iter((0..200).filter(|&n| n != 100).map(|n| n.to_string())));
 }

@@ -2,6 +2,7 @@
 
 mod callbacks;
 mod cursors;
+mod eviction;
 mod limits;
 mod readers;
 mod reference;
@@ -9,4 +10,5 @@ mod retention;
 mod stress;
 #[path = "../support/mod.rs"]
 mod support;
+mod thresholds;
 mod waiters;

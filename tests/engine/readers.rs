@@ -54,8 +54,8 @@ fn a_pattern_replays_in_the_order_of_the_pushes() {
         drain(&mut reader).join(" ")
     };
     assert_eq!(replay(cursor), "2 3");
-    assert_eq!(replay(OLDEST), "1 2 3");
-    assert_eq!(replay(start), "gap 1 1 2 3");
+    assert_eq!(replay(OLDEST), "gap ? 1 2 3");
+    assert_eq!(replay(start), "gap ? 1 2 3");
     assert_eq!(replay(cursor + 3600 * SECOND), "gap ? 1 2 3");
     clock.advance(40 * SECOND);
     engine.expire();
@@ -116,11 +116,34 @@ fn a_batch_outlives_the_eviction_of_its_messages() {
 }
 
 #[test]
-fn a_pattern_cannot_resume_exactly_among_several_pushing_threads() {
+fn a_poll_of_a_pattern_pages_through_its_channels_and_waits_for_more() {
     let engine = engine();
-    let cursor = engine.push("a", "1").unwrap();
-    std::thread::scope(|scope| _ = scope.spawn(|| engine.push("b", "2").unwrap()));
+    let (mut cursor, mut seen) = (engine.cursor(), Vec::new());
+    let name = |n: usize| format!("{}.{}", ["room", "other"][n % 2], if n % 3 == 0 { 0 } else { n });
+    (0..5000).for_each(|n| _ = engine.push(&name(n), n.to_string()).unwrap());
+    while seen.len() < 2500 {
+        let polled = engine.poll(Topic::pattern("room.*"), cursor, 97).unwrap();
+        assert_eq!((polled.gap, polled.len()), (None, 97.min(2500 - seen.len())));
+        seen.extend(polled.messages_with_channels().map(|(channel, message)| (text(channel), text(message.data))));
+        cursor = polled.cursor;
+    }
+    assert_eq!(seen, Vec::from_iter((0..5000).step_by(2).map(|n| (name(n), n.to_string()))));
+    std::thread::scope(|scope| {
+        let waiting = scope.spawn(|| engine.poll_wait(Topic::pattern("room.*"), cursor, 10, PATIENCE).unwrap());
+        eventually("it waits", || engine.receivers("room.new") == 1);
+        engine.push("room.new", "next").unwrap();
+        assert_eq!(texts(&waiting.join().unwrap()), ["next"]);
+    });
+    assert_eq!(engine.patterns(), 0);
+}
+
+#[test]
+fn a_reader_has_no_cursor_between_the_deliveries_of_one_message() {
+    let engine = engine();
     let mut reader = engine.reader();
-    reader.subscribe(Topic::pattern("*"), cursor).unwrap();
-    assert_eq!(drain(&mut reader), ["gap ?", "2"]);
+    ["a".into(), Topic::pattern("*")].into_iter().for_each(|topic| _ = reader.subscribe(topic, NOW).unwrap());
+    let timestamp = engine.push("a", "1").unwrap();
+    assert!(reader.resume_cursor().unwrap() < timestamp);
+    assert_eq!((reader.try_recv(1).len(), reader.resume_cursor()), (1, None));
+    assert!(reader.try_recv(1).len() == 1 && reader.resume_cursor().unwrap() >= timestamp);
 }

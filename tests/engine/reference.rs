@@ -5,101 +5,221 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config as Runner, RngSeed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tmq::{Clock, Config, Engine, Event, Gap, NOW, OLDEST, Reader, Subscription, Timestamp, Topic};
+use tmq::{Clock, Config, Engine, Event, Gap, NOW, OLDEST, Reader, Subscription, Timestamp, Topic, glob_matches};
 
-const CHANNELS: [&str; 6] = ["a", "ab", "abc", "b", "bc", "c"];
+const CHANNELS: usize = 48;
+const PATTERNS: [&str; 5] = ["*", "even.*", "odd.1*", "*2", "*.?"];
 const MAX_AGE: u64 = 10 * SECOND;
+/// By this much a message may outlive `max_age`, when timestamps run ahead of the clock.
+const SLACK: u64 = SECOND / 100;
+/// The most that a message can count for beyond its payload: its header, its channel and its notices.
+const OVERHEAD: usize = 200 + 24 * MOST_TOPICS;
+const MOST_TOPICS: usize = 24;
+
+fn name(channel: usize) -> String {
+    format!("{}.{channel}", ["even", "odd"][channel % 2])
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Wanted {
+    Channel(usize),
+    Pattern(usize),
+}
+
+impl Wanted {
+    fn matches(self, channel: usize) -> bool {
+        match self {
+            Self::Channel(own) => own == channel,
+            Self::Pattern(index) => glob_matches(PATTERNS[index].as_bytes(), name(channel).as_bytes()),
+        }
+    }
+
+    fn with<T>(self, call: impl FnOnce(Topic<'_>) -> T) -> T {
+        match self {
+            Self::Channel(channel) => call(Topic::from(&name(channel))),
+            Self::Pattern(index) => call(Topic::pattern(PATTERNS[index])),
+        }
+    }
+}
 
 #[derive(Debug, Clone)]
 enum Step {
-    Push { channel: usize, count: usize, len: usize },
+    Push {
+        channel: usize,
+        count: usize,
+        len: usize,
+    },
+    /// One message to each of these channels.
+    Scatter {
+        channels: Vec<usize>,
+        len: usize,
+    },
     Advance(u64),
     Expire,
-    Now { channel: usize },
-    Poll { channel: usize, since: usize, limit: usize },
-    Subscribe { channel: usize, since: usize, callback: bool },
-    Unsubscribe(usize),
-    Read { subscriber: usize, limit: usize },
-    ReadAll { limit: usize },
+    TakeCursor,
+    Poll {
+        topic: Wanted,
+        since: usize,
+        limit: usize,
+    },
+    Callback {
+        topic: Wanted,
+        since: usize,
+    },
+    Reader {
+        topics: Vec<Wanted>,
+        since: usize,
+    },
+    Leave(usize),
+    Read {
+        subscriber: usize,
+        limit: usize,
+    },
+    Resume(usize),
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let (channel, any) = (0..CHANNELS.len(), 0..1000usize);
-    let len = prop_oneof![4 => 16..40usize, 1 => 16..3000usize];
+    let (channel, any) = (prop_oneof![0..4usize, 0..CHANNELS].boxed(), 0..1000usize);
+    let topic =
+        prop_oneof![2 => channel.clone().prop_map(Wanted::Channel), 1 => (0..PATTERNS.len()).prop_map(Wanted::Pattern)]
+            .boxed();
+    let len = prop_oneof![6 => 16..90usize, 1 => 16..3000usize].boxed();
+    let count = prop_oneof![4 => Just(1), 2 => 1..10usize, 1 => 1..60usize];
     prop_oneof![
-        8 => (channel.clone(), prop_oneof![Just(1), 1..60usize], len).prop_map(|(channel, count, len)| Step::Push { channel, count, len }),
+        8 => (channel.clone(), count, len).prop_map(|(channel, count, len)| Step::Push { channel, count, len }),
+        4 => (prop::collection::vec(0..CHANNELS, 1..60), 16..90usize).prop_map(|(channels, len)| Step::Scatter { channels, len }),
         3 => prop_oneof![0..2000u64, 0..MAX_AGE].prop_map(Step::Advance),
         1 => Just(Step::Expire),
-        1 => channel.clone().prop_map(|channel| Step::Now { channel }),
-        4 => (channel.clone(), any.clone(), 0..100usize).prop_map(|(channel, since, limit)| Step::Poll { channel, since, limit }),
-        2 => (channel, any.clone(), prop::bool::ANY).prop_map(|(channel, since, callback)| Step::Subscribe { channel, since, callback }),
-        1 => any.clone().prop_map(Step::Unsubscribe),
-        3 => (any, 1..100usize).prop_map(|(subscriber, limit)| Step::Read { subscriber, limit }),
-        2 => (1..100usize).prop_map(|limit| Step::ReadAll { limit }),
+        2 => Just(Step::TakeCursor),
+        4 => (topic.clone(), any.clone(), 0..100usize).prop_map(|(topic, since, limit)| Step::Poll { topic, since, limit }),
+        1 => (topic.clone(), any.clone()).prop_map(|(topic, since)| Step::Callback { topic, since }),
+        2 => (prop::collection::vec(topic, 1..8), any.clone()).prop_map(|(topics, since)| Step::Reader { topics, since }),
+        1 => any.clone().prop_map(Step::Leave),
+        5 => (any.clone(), 1..100usize).prop_map(|(subscriber, limit)| Step::Read { subscriber, limit }),
+        2 => any.prop_map(Step::Resume),
     ]
 }
 
 enum Seen {
-    Message(Timestamp, u64),
+    Message { timestamp: Timestamp, number: usize, channel: String },
     Gap(Gap),
+}
+
+impl Seen {
+    fn message(channel: &[u8], message: tmq::Message<'_>) -> Self {
+        Self::Message { timestamp: message.timestamp, number: checked(message.data).1 as usize, channel: text(channel) }
+    }
 }
 
 impl From<Event<'_>> for Seen {
     fn from(event: Event<'_>) -> Self {
         match event {
-            Event::Message(_, message) => Self::Message(message.timestamp, checked(message.data).1),
+            Event::Message(origin, message) => Self::message(origin.channel, message),
             Event::Gap(_, gap) => Self::Gap(gap),
         }
     }
 }
 
-#[derive(Default)]
-struct ModelChannel {
-    /// Each message's timestamp and number.
-    messages: Vec<(Timestamp, u64)>,
-    /// Each cursor that was given out, and how many messages precede it.
-    cursors: Vec<(Timestamp, usize)>,
+struct Pushed {
+    channel: usize,
+    timestamp: Timestamp,
+    clock: u64,
+    /// The bytes of all that came before it.
+    offset: usize,
 }
 
-/// What one stream is owed.
-struct Expectation {
+struct Model {
+    /// A message's number is its place here.
+    messages: Vec<Pushed>,
+    bytes: usize,
+    max_memory: usize,
+}
+
+impl Model {
+    fn after(&self, cursor: Timestamp) -> usize {
+        self.messages.partition_point(|message| message.timestamp <= cursor)
+    }
+
+    fn may_be_evicted(&self, number: usize) -> bool {
+        self.messages.get(number).is_some_and(|message| self.bytes - message.offset > self.max_memory / 4)
+    }
+}
+
+/// What one subscription is owed.
+struct Stream {
+    topic: Wanted,
+    /// The number after its last message, or at first after its cursor; and the first that it has not passed.
+    delivered: usize,
     next: usize,
-    /// Messages before this one were too old to replay when the stream began.
-    replayable: usize,
-    /// The stream began at a cursor so old that a gap is right even if nothing was missed.
+    /// The clock when it began, and how many messages there were.
+    began: (u64, usize),
+    /// Its cursor was so old that a gap is right even if nothing was missed.
     may_doubt: bool,
-    /// A loss before the first message needs no notice.
-    from_oldest: bool,
-    may_evict: bool,
+    /// A pattern has had a gap, which stands for holes among the messages that were pushed by then.
+    told_until: usize,
 }
 
-impl Expectation {
-    fn see(&mut self, channel: &ModelChannel, seen: Seen) {
-        let after = |timestamp| channel.messages.partition_point(|message| message.0 <= timestamp);
-        if std::mem::take(&mut self.from_oldest) && self.may_evict {
-            self.next = match seen {
-                Seen::Message(timestamp, _) => after(timestamp - 1),
-                Seen::Gap(gap) => after(gap.timestamp) - gap.missed.unwrap() as usize,
-            };
+impl Stream {
+    fn is_aged(&self, model: &Model, number: usize, slack: u64) -> bool {
+        number < self.began.1 && model.messages[number].clock + MAX_AGE + slack <= self.began.0
+    }
+
+    fn may_lose(&self, model: &Model, number: usize) -> bool {
+        self.is_aged(model, number, 0) || model.may_be_evicted(number)
+    }
+
+    /// Passes, as lost, the messages before `end`. Returns how many of them are its own.
+    fn pass(&mut self, model: &Model, end: usize, is_told: bool) -> usize {
+        let lost: Vec<_> =
+            (self.next..end).filter(|&number| self.topic.matches(model.messages[number].channel)).collect();
+        for &number in &lost {
+            assert!(is_told || number < self.told_until, "{:?} lost {number} in silence", self.topic);
+            assert!(
+                self.may_lose(model, number),
+                "{:?} lost {number}, which is young and in the newest quarter",
+                self.topic
+            );
         }
-        match seen {
-            Seen::Message(timestamp, number) => {
-                assert!(self.next >= self.replayable, "replayed past max_age");
-                assert_eq!((timestamp, number), channel.messages[self.next]);
-                self.next += 1;
+        self.next = self.next.max(end);
+        lost.len()
+    }
+
+    fn see(&mut self, model: &Model, seen: Seen) {
+        match (seen, self.topic) {
+            (Seen::Message { timestamp, number, channel }, _) => {
+                let pushed = &model.messages[number];
+                assert_eq!((timestamp, channel), (pushed.timestamp, name(pushed.channel)));
+                assert!(
+                    number >= self.next && self.topic.matches(pushed.channel),
+                    "{:?} got {number} at {}",
+                    self.topic,
+                    self.next
+                );
+                assert!(!self.is_aged(model, number, SLACK), "{number} was replayed past max_age");
+                self.pass(model, number, false);
+                (self.delivered, self.next) = (number + 1, number + 1);
             }
-            Seen::Gap(gap) => {
-                let missed = after(gap.timestamp) - self.next;
-                assert!(missed > 0 || self.may_doubt || self.may_evict, "false gap");
+            (Seen::Gap(gap), Wanted::Channel(_)) => {
+                let missed = self.pass(model, model.after(gap.timestamp), true);
+                assert!(missed > 0 || std::mem::take(&mut self.may_doubt), "false gap for {:?}", self.topic);
                 assert!(gap.missed.is_none_or(|told| told == missed as u64 && told > 0), "{gap:?}, not {missed}");
-                assert!(self.may_evict || self.next + missed == self.next.max(self.replayable), "lost too much");
-                (self.next, self.may_doubt) = (self.next + missed, false);
+            }
+            (Seen::Gap(_), Wanted::Pattern(_)) => {
+                // A pattern cannot tell whether what has left would have matched.
+                let any_lost = (self.delivered..model.messages.len()).any(|number| self.may_lose(model, number));
+                assert!(any_lost || self.may_doubt, "false gap for {:?}", self.topic);
+                self.told_until = model.messages.len();
             }
         }
     }
 
-    fn see_end(&self, channel: &ModelChannel) {
-        assert!(self.next == channel.messages.len() || (self.from_oldest && self.may_evict), "silent loss");
+    fn see_cursor(&mut self, model: &Model, cursor: Timestamp) {
+        let end = model.after(cursor);
+        assert!(
+            (end..self.delivered).all(|number| !self.topic.matches(model.messages[number].channel)),
+            "{cursor} would repeat"
+        );
+        self.pass(model, end, false);
     }
 }
 
@@ -111,151 +231,180 @@ enum Subscriber {
 struct World {
     engine: Engine,
     clock: Arc<ManualClock>,
-    may_evict: bool,
-    channels: [ModelChannel; CHANNELS.len()],
-    pushed: u64,
-    subscribers: Vec<(usize, Subscriber, Expectation)>,
-    /// Follows the channels that start with `a` through a pattern, and the others by name.
-    all: Reader,
-    all_next: u64,
+    model: Model,
+    /// Each is a cursor for every topic.
+    cursors: Vec<Timestamp>,
+    /// A reader's streams are in the order of its tokens.
+    subscribers: Vec<(Subscriber, Vec<Stream>)>,
 }
 
 impl World {
-    fn expect(&self, channel: usize, choice: usize) -> (Timestamp, Expectation) {
-        let ModelChannel { messages, cursors } = &self.channels[channel];
-        let cutoff = self.clock.now() / self.tick() * self.tick() - MAX_AGE;
-        let replayable = messages.partition_point(|message| message.0 <= cutoff);
-        let (since, next) = match choice % (cursors.len() + 2) {
-            0 => (OLDEST, replayable),
-            1 => (NOW, messages.len()),
-            index => cursors[index - 2],
-        };
-        let (may_doubt, from_oldest) = (since != OLDEST && since <= cutoff, since == OLDEST);
-        (since, Expectation { next, replayable, may_doubt, from_oldest, may_evict: self.may_evict })
+    fn now(&self) -> u64 {
+        let tick = self.engine.config().tick.as_nanos() as u64;
+        self.clock.now() / tick * tick
     }
 
-    fn tick(&self) -> u64 {
-        self.engine.config().tick.as_nanos() as u64
+    fn pick(&self, choice: usize) -> Timestamp {
+        match choice % 8 {
+            0 => OLDEST,
+            1 => NOW,
+            2..5 => self.cursors[self.cursors.len() - 1 - choice / 8 % self.cursors.len().min(4)],
+            _ => self.cursors[choice / 8 % self.cursors.len()],
+        }
+    }
+
+    fn stream(&self, topic: Wanted, since: Timestamp) -> Stream {
+        let next = self.model.after(since);
+        let is_old =
+            since != OLDEST && (since.saturating_add(MAX_AGE) <= self.now() || self.model.may_be_evicted(next));
+        Stream {
+            topic,
+            delivered: next,
+            next,
+            began: (self.now(), self.model.messages.len()),
+            may_doubt: is_old,
+            told_until: 0,
+        }
     }
 
     fn push(&mut self, channel: usize, count: usize, len: usize) {
-        let payloads: Vec<_> = (0..count as u64).map(|n| numbered(0, self.pushed + n, len)).collect();
-        let last = self.engine.push_batch(CHANNELS[channel], &payloads).unwrap().timestamp;
-        let tick = self.tick();
-        let model = &mut self.channels[channel];
-        for earlier in (0..count as u64).rev() {
-            let timestamp = last - earlier * tick;
-            assert!(model.cursors.iter().all(|cursor| cursor.0 < timestamp), "landed behind a cursor");
-            model.messages.push((timestamp, self.pushed));
-            self.pushed += 1;
+        let first = self.model.messages.len() as u64;
+        let payloads: Vec<_> = (0..count as u64).map(|n| numbered(0, first + n, len)).collect();
+        let last = self.engine.push_batch(&name(channel), &payloads).unwrap().timestamp;
+        let (tick, clock) = (self.engine.config().tick.as_nanos() as u64, self.now());
+        for timestamp in (0..count as u64).rev().map(|earlier| last - earlier * tick) {
+            assert!(self.cursors.iter().all(|cursor| *cursor < timestamp), "landed behind a cursor");
+            self.model.messages.push(Pushed { channel, timestamp, clock, offset: self.model.bytes });
+            self.model.bytes += len + OVERHEAD;
         }
-        model.cursors.push((last, model.messages.len()));
-        assert!(self.engine.stats().bytes <= self.engine.config().max_memory);
+        assert!(self.engine.stats().bytes <= self.model.max_memory);
+        // A callback must be checked before later pushes make its losses look fair.
+        (0..self.subscribers.len()).for_each(|subscriber| self.read(subscriber, 0));
     }
 
-    fn poll(&mut self, channel: usize, since: usize, limit: usize) {
-        let (since, mut expected) = self.expect(channel, since);
-        let polled = self.engine.poll(CHANNELS[channel], since, limit).unwrap();
-        let model = &mut self.channels[channel];
-        polled.gap.into_iter().for_each(|gap| expected.see(model, Seen::Gap(gap)));
+    fn poll(&mut self, topic: Wanted, since: Timestamp, limit: usize) {
+        let mut stream = self.stream(topic, since);
+        let polled = topic.with(|topic| self.engine.poll(topic, since, limit)).unwrap();
+        polled.gap.into_iter().for_each(|gap| stream.see(&self.model, Seen::Gap(gap)));
         polled
-            .messages()
-            .for_each(|message| expected.see(model, Seen::Message(message.timestamp, checked(message.data).1)));
+            .messages_with_channels()
+            .for_each(|(channel, message)| stream.see(&self.model, Seen::message(channel, message)));
         assert!(polled.len() <= limit);
+        stream.see_cursor(&self.model, polled.cursor);
         if polled.len() < limit {
-            expected.see_end(model);
+            stream.see_cursor(&self.model, NOW);
         }
-        let passed = model.messages.partition_point(|message| message.0 <= polled.cursor);
-        assert!(passed == expected.next || (expected.from_oldest && self.may_evict));
-        model.cursors.push((polled.cursor, passed));
+        // With one pushing thread, a cursor for one topic is one for all.
+        if polled.cursor != OLDEST {
+            self.cursors.push(polled.cursor);
+        }
     }
 
-    fn subscribe(&mut self, channel: usize, since: usize, callback: bool) {
-        let (since, expected) = self.expect(channel, since);
-        let subscriber = if callback {
-            let seen = Arc::<Mutex<Vec<Seen>>>::default();
-            let sink = seen.clone();
-            let record = move |event: Event<'_>| sink.lock().unwrap().push(event.into());
-            Subscriber::Callback {
-                _subscription: self.engine.subscribe(CHANNELS[channel], since, record).unwrap(),
-                seen,
+    fn has_room_for(&self, topics: usize) -> bool {
+        self.subscribers.iter().map(|subscriber| subscriber.1.len()).sum::<usize>() + topics <= MOST_TOPICS
+    }
+
+    fn add_callback(&mut self, topic: Wanted, since: Timestamp) {
+        let (stream, seen) = (self.stream(topic, since), Arc::<Mutex<Vec<Seen>>>::default());
+        let sink = seen.clone();
+        let record = move |event: Event<'_>| sink.lock().unwrap().push(event.into());
+        let _subscription = topic.with(|topic| self.engine.subscribe(topic, since, record)).unwrap();
+        self.subscribers.push((Subscriber::Callback { _subscription, seen }, vec![stream]));
+    }
+
+    fn add_reader(&mut self, topics: Vec<Wanted>, since: Timestamp) {
+        let (mut reader, mut streams) = (self.engine.reader(), Vec::new());
+        for topic in topics {
+            if topic.with(|topic| reader.subscribe(topic, since)).unwrap().0 == streams.len() {
+                streams.push(self.stream(topic, since));
             }
-        } else {
-            let mut reader = self.engine.reader();
-            reader.subscribe(CHANNELS[channel], since).unwrap();
-            Subscriber::Reader(Box::new(reader))
-        };
-        self.subscribers.push((channel, subscriber, expected));
+        }
+        self.subscribers.push((Subscriber::Reader(Box::new(reader)), streams));
     }
 
     fn read(&mut self, subscriber: usize, limit: usize) {
-        let (channel, subscriber, expected) = &mut self.subscribers[subscriber];
-        let (seen, at_end) = match subscriber {
-            Subscriber::Callback { seen, .. } => (std::mem::take(&mut *seen.lock().unwrap()), true),
+        let (subscriber, streams) = &mut self.subscribers[subscriber];
+        let is_at_end = match subscriber {
+            Subscriber::Callback { seen, .. } => {
+                seen.lock().unwrap().drain(..).for_each(|seen| streams[0].see(&self.model, seen));
+                true
+            }
+            Subscriber::Reader(_) if limit == 0 => false,
             Subscriber::Reader(reader) => {
-                let batch = reader.try_recv(limit);
-                (batch.iter().map(Seen::from).collect(), batch.len() < limit)
+                let (batch, mut last) = (reader.try_recv(limit), 0);
+                for event in batch.iter() {
+                    let (Event::Message(origin, _) | Event::Gap(origin, _)) = event;
+                    if let Event::Message(_, message) = event {
+                        assert!(std::mem::replace(&mut last, message.timestamp) <= message.timestamp, "out of order");
+                    }
+                    streams[origin.token.0].see(&self.model, event.into());
+                }
+                assert!(batch.len() <= limit);
+                batch.is_empty()
             }
         };
-        seen.into_iter().for_each(|seen| expected.see(&self.channels[*channel], seen));
-        if at_end {
-            expected.see_end(&self.channels[*channel]);
+        if is_at_end {
+            streams.iter_mut().for_each(|stream| stream.see_cursor(&self.model, NOW));
         }
     }
 
-    fn read_all(&mut self, limit: usize) {
-        let batch = self.all.try_recv(limit);
-        for seen in batch.iter().map(Seen::from) {
-            match seen {
-                Seen::Message(_, number) => {
-                    assert!(number == self.all_next || (self.may_evict && number > self.all_next));
-                    self.all_next = number + 1;
-                }
-                Seen::Gap(_) => assert!(self.may_evict),
-            }
-        }
-        assert!(batch.len() == limit || self.may_evict || self.all_next == self.pushed);
+    /// Replaces a reader with one that starts from its cursor.
+    fn resume(&mut self, subscriber: usize) {
+        let (Subscriber::Reader(reader), streams) = &mut self.subscribers[subscriber] else { return };
+        let Some(cursor) = reader.resume_cursor() else { return };
+        streams.iter_mut().for_each(|stream| stream.see_cursor(&self.model, cursor));
+        let topics = self.subscribers.swap_remove(subscriber).1.iter().map(|stream| stream.topic).collect();
+        self.add_reader(topics, cursor);
     }
 
     fn take(&mut self, step: Step) {
         let subscribers = self.subscribers.len();
         match step {
             Step::Push { channel, count, len } => self.push(channel, count, len),
+            Step::Scatter { channels, len } => channels.into_iter().for_each(|channel| self.push(channel, 1, len)),
             Step::Advance(nanos) => self.clock.advance(nanos),
             Step::Expire => self.engine.expire(),
-            Step::Now { channel } => self.poll(channel, 1, 0),
-            Step::Poll { channel, since, limit } => self.poll(channel, since, limit),
-            Step::Subscribe { channel, since, callback } => self.subscribe(channel, since, callback),
-            Step::Unsubscribe(_) | Step::Read { .. } if subscribers == 0 => {}
-            Step::Unsubscribe(subscriber) => drop(self.subscribers.swap_remove(subscriber % subscribers)),
-            Step::Read { subscriber, limit } => self.read(subscriber % subscribers, limit),
-            Step::ReadAll { limit } => self.read_all(limit),
+            Step::TakeCursor => self.cursors.push(self.engine.cursor()),
+            Step::Poll { topic, since, limit } => self.poll(topic, self.pick(since), limit),
+            Step::Callback { topic, since } if self.has_room_for(1) => self.add_callback(topic, self.pick(since)),
+            Step::Reader { topics, since } if self.has_room_for(topics.len()) => {
+                self.add_reader(topics, self.pick(since))
+            }
+            Step::Leave(subscriber) if subscribers > 0 => drop(self.subscribers.swap_remove(subscriber % subscribers)),
+            Step::Read { subscriber, limit } if subscribers > 0 => self.read(subscriber % subscribers, limit),
+            Step::Resume(subscriber) if subscribers > 0 => self.resume(subscriber % subscribers),
+            _ => {}
         }
     }
 }
 
 proptest! {
-    #![proptest_config(Runner { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runner::default() })]
+    #![proptest_config(Runner { cases: 600, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Runner::default() })]
 
     #[test]
     fn the_engine_agrees_with_the_model(
-        steps in prop::collection::vec(step(), 1..200),
+        steps in prop::collection::vec(step(), 1..250),
         tick in prop_oneof![Just(1), Just(1000)],
-        may_evict: bool,
+        max_memory in prop_oneof![Just(64 << 10), Just(128 << 10), Just(256 << 20)],
     ) {
-        let (engine, clock) = engine_with_clock(Config {
-            max_age: Duration::from_nanos(MAX_AGE),
-            max_memory: if may_evict { 64 << 10 } else { 256 << 20 },
-            tick: Duration::from_nanos(tick),
-            ..Config::default()
-        });
-        let mut all = engine.reader();
-        for topic in [Topic::pattern("a*"), "b".into(), "bc".into(), "c".into()] {
-            all.subscribe(topic, NOW).unwrap();
-        }
-        let channels = Default::default();
-        let mut world = World { engine, clock, may_evict, channels, pushed: 0, subscribers: Vec::new(), all, all_next: 0 };
+        let (max_age, tick) = (Duration::from_nanos(MAX_AGE), Duration::from_nanos(tick));
+        let (engine, clock) = engine_with_clock(Config { max_age, max_memory, tick, ..Config::default() });
+        let (model, cursors) = (Model { messages: Vec::new(), bytes: 0, max_memory }, vec![engine.cursor()]);
+        let mut world = World { engine, clock, model, cursors, subscribers: Vec::new() };
         steps.into_iter().for_each(|step| world.take(step));
-        (0..world.subscribers.len()).for_each(|subscriber| world.read(subscriber, usize::MAX));
+        for subscriber in 0..world.subscribers.len() {
+            while world.subscribers[subscriber].1.iter().any(|stream| stream.next < world.model.messages.len()) {
+                world.read(subscriber, usize::MAX);
+            }
+        }
+        // The housekeeper may be at work.
+        eventually("the counts agree", || {
+            let (stats, channels) = (world.engine.stats(), world.engine.channels());
+            (stats.channels, stats.messages) == (channels.len(), channels.iter().map(|it| it.messages).sum())
+        });
+        world.subscribers.clear();
+        world.clock.advance(2 * MAX_AGE);
+        world.engine.expire();
+        eventually("nothing is left", || (world.engine.stats().channels, world.engine.stats().bytes) == (0, 0));
     }
 }

@@ -140,15 +140,19 @@ fn a_subscriber_resumes_five_hundred_times_without_a_seam() {
 
 #[test]
 fn under_eviction_every_message_is_delivered_or_counted_in_a_gap() {
+    [8, 3000].into_iter().for_each(deliver_or_count);
+}
+
+fn deliver_or_count(channels: usize) {
     const EACH: u64 = 100_000;
     let engine = engine_with_memory(256 << 10);
     let mut readers = [engine.reader(), engine.reader()];
     for reader in &mut readers {
-        (0..8).for_each(|n| _ = reader.subscribe(&format!("c{n}"), NOW).unwrap());
+        (0..channels).for_each(|n| _ = reader.subscribe(&format!("c{n}"), NOW).unwrap());
     }
     thread::scope(|scope| {
         let engine = &engine;
-        (0..PUBLISHERS).for_each(|publisher| _ = scope.spawn(move || publish(engine, publisher, 8, EACH)));
+        (0..PUBLISHERS).for_each(|publisher| _ = scope.spawn(move || publish(engine, publisher, channels, EACH)));
         for reader in &mut readers {
             scope.spawn(move || {
                 let (mut accounted, mut next) = (0, [0; PUBLISHERS]);
@@ -209,4 +213,45 @@ fn channels_that_retire_all_the_time_lose_nothing_in_silence() {
     clock.advance(3600 * SECOND);
     engine.expire();
     eventually("nothing is left", || engine.stats().channels == 0 && engine.stats().bytes == 0);
+}
+
+#[test]
+fn under_eviction_a_pattern_has_a_gap_before_each_hole() {
+    const EACH: u64 = 100_000;
+    for channels in [8, 300, usize::MAX] {
+        let engine = engine_with_memory(256 << 10);
+        let mut reader = engine.reader();
+        reader.subscribe(Topic::pattern("c*"), NOW).unwrap();
+        // A hole must begin before the time of the latest gap.
+        let (mut next, mut told_until, mut holes) = ([0; PUBLISHERS], 0, 0);
+        thread::scope(|scope| {
+            let engine = &engine;
+            let pushers = Vec::from_iter(
+                (0..PUBLISHERS).map(|publisher| scope.spawn(move || publish(engine, publisher, channels, EACH))),
+            );
+            let mut last = [0; PUBLISHERS];
+            loop {
+                let is_over = pushers.iter().all(|pusher| pusher.is_finished());
+                let batch = reader.try_recv(50);
+                for event in batch.iter() {
+                    let Event::Message(_, message) = event else {
+                        told_until = engine.latest();
+                        continue;
+                    };
+                    let (publisher, sequence) = checked(message.data);
+                    assert!(
+                        sequence == next[publisher] || (sequence > next[publisher] && last[publisher] < told_until)
+                    );
+                    holes += usize::from(sequence > next[publisher]);
+                    (next[publisher], last[publisher]) = (sequence + 1, message.timestamp);
+                }
+                if is_over && batch.is_empty() {
+                    return assert!(
+                        (0..PUBLISHERS).all(|publisher| next[publisher] == EACH || last[publisher] < told_until)
+                    );
+                }
+            }
+        });
+        assert!(holes > 0, "nothing was evicted from under the reader");
+    }
 }

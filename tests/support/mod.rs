@@ -115,6 +115,11 @@ impl Sequences {
         self.total += 1;
     }
 
+    /// The count of the one that it has had least from, among the first `publishers`.
+    pub fn fewest(&self, publishers: usize) -> u64 {
+        (0..publishers).map(|publisher| self.next.get(publisher).copied().unwrap_or(0)).min().unwrap_or(0)
+    }
+
     #[track_caller]
     pub fn see_event(&mut self, event: Event<'_>) {
         match event {
