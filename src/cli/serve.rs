@@ -56,6 +56,7 @@ fn serve(Arguments { server, engine, .. }: Arguments) -> Outcome {
     let files = rlimit::increase_nofile_limit(u64::MAX)?;
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let mut server = Server::standalone(engine.into_config(&server), server)?;
+    server.return_memory_with(|| mimalloc::collect(true));
     log::info!(
         "tmq {} with {} threads, listening on {} with {} open-files={files}",
         env!("CARGO_PKG_VERSION"),

@@ -6,7 +6,7 @@ use super::light::{Chunk, Entry};
 use super::shared::Shared;
 use super::sync::{Acquire, Relaxed, SeqCst};
 use super::sys;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 /// Messages stay at least this long, whatever `max_age` is. It covers the moment between an append
 /// and its delivery to waiters, whose positions nothing tracks.
@@ -113,7 +113,6 @@ impl Shared {
         // A flush frees a few bags that are two epochs old.
         (0..256).for_each(|_| crossbeam_epoch::pin().flush());
         sys::release_free_memory();
-        let wakers = std::mem::take(&mut *self.after_shrinking.lock().unwrap_or_else(PoisonError::into_inner));
-        wakers.into_iter().for_each(std::task::Waker::wake);
+        self.after_shrinking.get().inspect(|call| call());
     }
 }

@@ -15,8 +15,7 @@ use super::sync::{AtomicU64, Relaxed};
 use super::timeline::{Timeline, nanos};
 use super::{Config, Name, Result, Timestamp};
 use crossbeam_epoch::Guard;
-use std::sync::{Arc, Mutex};
-use std::task::Waker;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
@@ -35,8 +34,8 @@ pub(crate) struct Shared {
     pub(crate) pool: Arc<Pool>,
     pub(crate) courier: Courier,
     pub(crate) counters: Counters,
-    /// Woken, once, when much memory has been freed.
-    pub(crate) after_shrinking: Mutex<Vec<Waker>>,
+    /// Called by the housekeeper when much memory has been freed.
+    pub(crate) after_shrinking: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Shared {
@@ -55,7 +54,7 @@ impl Shared {
             pool: Arc::default(),
             courier: Courier::default(),
             counters: Counters::default(),
-            after_shrinking: Mutex::default(),
+            after_shrinking: OnceLock::new(),
             started,
             timeline,
             config,

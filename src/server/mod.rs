@@ -81,6 +81,16 @@ impl Server {
         Self::launch(&replica.engine.clone(), options, Some(replica))
     }
 
+    /// Has each of the server's threads call `collect` after much history has been freed. It is for an
+    /// allocator that gives memory back only when asked, as mimalloc does. An engine takes one such function.
+    pub fn return_memory_with(&self, collect: fn()) {
+        let doors = self.shared.doors.clone();
+        let _ = self.shared.engine.shared().after_shrinking.set(Box::new(move || {
+            collect();
+            doors.iter().for_each(|door| door.send(shared::Mail::ReturnMemory(collect)));
+        }));
+    }
+
     fn launch(engine: &Engine, options: Options, replica: Option<Replica>) -> io::Result<Self> {
         let (mut shared, polls) = Shared::new(engine, options)?;
         let mut listeners = bind(&shared.options, shared.access.has_credentials() || shared.options.access.no_auth)?;

@@ -150,6 +150,8 @@ pub(super) enum Mail {
     /// The backplane may have lost messages.
     Loss,
     Inquiry(Inquiry),
+    /// Has the allocator give back what this thread no longer uses.
+    ReturnMemory(fn()),
 }
 
 /// The way to reach one event loop from another thread.

@@ -205,3 +205,31 @@ fn a_pipeline_of_costly_commands_takes_turns_with_other_clients() {
     greedy.send(format!("PUBLISH signal begun\r\nCLIENT REPLY OFF\r\n{polls}PUBLISH signal ended\r\n"));
     assert_eq!((other.payload(), other.call(&["PING"])), (b"begun".into(), "[pong ]".into()));
 }
+
+#[test]
+fn a_pattern_subscriber_has_every_message_of_a_flood_of_new_names_at_the_memory_limit() {
+    let server = Server::start("--max-memory 4mb --threads 4");
+    let mut subscriber = server.connect();
+    subscriber.call(&["PSUBSCRIBE", "reply.*"]);
+    std::thread::scope(|scope| {
+        for publisher in 0..8 {
+            let messages =
+                (0..25_000).map(move |n| publish(&format!("reply.{publisher}.{n}"), &numbered(publisher, n, 16)));
+            scope.spawn(|| pipeline(&server, messages));
+        }
+        let mut seen = Sequences::default();
+        (0..200_000).for_each(|_| seen.see(subscriber.frame().expect("it was closed").items()[3].bytes()));
+    });
+}
+
+#[test]
+fn an_idle_server_gives_its_memory_back() {
+    for channels in [1, usize::MAX] {
+        let server = Server::start("--max-age 2s");
+        let empty = server.megabytes("VmRSS");
+        pipeline(&server, (0..400_000).map(|n| publish(&(n % channels).to_string(), &[b'x'; 300])));
+        let used = server.megabytes("VmHWM") - empty;
+        assert!(used > 30.0, "{used} MiB");
+        eventually("most is back", || server.megabytes("VmRSS") - empty < used / 3.0);
+    }
+}

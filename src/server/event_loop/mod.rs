@@ -196,6 +196,7 @@ impl EventLoop {
             Mail::Connection(arrival, id) => self.adopt(arrival, id),
             Mail::News { key, wait, polled } => self.bring_news(key, wait, &polled),
             Mail::Receipts { key, errand, receipts } => self.end_errand(key, Some(errand), &receipts),
+            Mail::ReturnMemory(collect) => collect(),
             Mail::Loss => self.tell_of_loss(),
             Mail::Inquiry(inquiry) => inquiry.answer(&self.connections, &mut self.fanout),
         }
