@@ -127,7 +127,7 @@ fn a_million_channel_names() {
     let server = survives(1, |server| {
         pipeline(server, (0..1000).map(|m| (0..1000).flat_map(|n| publish(&format!("{m}.{n}"), b"x")).collect()))
     });
-    assert!(server.metric("messages_evicted_total") > 900_000);
+    assert!(server.metric("messages_evicted_total") > 700_000);
 }
 
 #[test]

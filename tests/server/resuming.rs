@@ -83,6 +83,92 @@ fn a_restart_or_an_expired_channel_is_a_gap() {
 }
 
 #[test]
+fn all_that_is_kept_begins_with_a_gap_if_the_beginning_is_gone() {
+    let server = Server::with_http("--max-memory 64kib --threads 1");
+    (0..200).for_each(|n| _ = server.post("a", format!("{n:1000}")));
+    for way in WAYS {
+        let mut next = follow(way, &server, "0");
+        assert_eq!(next(), "gap", "{way:?}");
+        let first: usize = next().trim().parse().unwrap();
+        (first + 1..200).for_each(|n| assert_eq!(next(), format!("{n:1000}"), "{way:?}"));
+    }
+    let mut client = server.connect();
+    client.send(request(&["TMQ.POLL", "a", "0"]));
+    let reply = client.frame().unwrap();
+    let missed = 200 - reply.items()[2].items().len();
+    assert_eq!(reply.items()[1].to_string(), missed.to_string());
+}
+
+#[test]
+fn clients_that_resume_again_and_again_beside_live_ones_lose_nothing_at_the_seam() {
+    const PUBLISHERS: usize = 4;
+    // Up to four channels, a reader looks at each log itself. Sixty stay light for a while.
+    for count in [4, 5, 60] {
+        let (server, done) = (&Server::with_http("--threads 8"), &AtomicBool::new(false));
+        let channels = &Vec::from_iter((0..count).map(|channel| channel.to_string()));
+        let query = &channels.iter().map(|channel| format!("channel={channel}")).collect::<Vec<_>>().join("&");
+        let start = &server.web().events(query, "").last_id;
+        let now = || string(&server.get("/channels/none?since=now").json()["cursor"]);
+        let see = |message: &Value, next: &mut [u64; PUBLISHERS]| {
+            let data = string(&message["data"]);
+            let (publisher, number) = data.split_once(' ').unwrap();
+            let next = &mut next[publisher.parse::<usize>().unwrap()];
+            assert_eq!(number, next.to_string(), "{count} channels: {message}");
+            *next += 1;
+            string(&message["cursor"])
+        };
+        let by_events = move |mut random: fastrand::Rng| {
+            let (mut id, mut next) = (start.clone(), [0; PUBLISHERS]);
+            for _ in 0..150 {
+                let (mut stream, joined) = (server.web().events(query, &id), now());
+                // On to the live messages, and a few of those.
+                while see(&stream.json(""), &mut next) < joined || random.u8(..8) > 0 {}
+                id = stream.last_id;
+            }
+        };
+        let by_socket = move |mut random: fastrand::Rng| {
+            let (mut cursors, mut next) = (Vec::from_iter(start.split('.').map(String::from)), [0; PUBLISHERS]);
+            for _ in 0..150 {
+                let mut socket = server.web().websocket("");
+                let subscribe = |(channel, since)| json!({ "type": "subscribe", "channel": channel, "since": since });
+                socket.send(channels.iter().zip(&cursors).map(subscribe).collect());
+                (0..count).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+                let (joined, mut is_live) = (now(), false);
+                while !is_live || random.u8(..8) > 0 {
+                    let message = socket.next();
+                    let cursor = &mut cursors[string(&message["channel"]).parse::<usize>().unwrap()];
+                    *cursor = see(&message, &mut next);
+                    is_live = *cursor > joined;
+                }
+            }
+        };
+        let _live = Vec::from_iter((0..8).map(|_| server.web().events(query, "")));
+        std::thread::scope(|scope| {
+            for publisher in 0..PUBLISHERS {
+                scope.spawn(move || {
+                    let (mut client, mut random) = (server.connect(), fastrand::Rng::with_seed(publisher as u64));
+                    for first in (0..).step_by(4).take_while(|_| !done.load(SeqCst)) {
+                        let message =
+                            |n| publish(&channels[random.usize(..count)], format!("{publisher} {n}").as_bytes());
+                        client.send((first..first + 4).flat_map(message).collect::<Vec<_>>());
+                        (0..4).for_each(|_| _ = client.reply());
+                        std::thread::sleep(std::time::Duration::from_micros(300));
+                    }
+                });
+            }
+            let start = |seed| match seed % 2 {
+                0 => scope.spawn(move || by_events(fastrand::Rng::with_seed(seed))),
+                _ => scope.spawn(move || by_socket(fastrand::Rng::with_seed(seed))),
+            };
+            let outcomes =
+                Vec::from_iter((0..4).map(start)).into_iter().map(|client| client.join()).collect::<Vec<_>>();
+            done.store(true, SeqCst);
+            assert!(outcomes.iter().all(Result::is_ok));
+        });
+    }
+}
+
+#[test]
 fn a_long_replay_keeps_the_order_across_channels_and_meets_the_live_stream() {
     let server = Server::with_http("--threads 2");
     let messages = |range: std::ops::Range<usize>| {
