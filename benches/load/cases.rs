@@ -4,7 +4,7 @@ use crate::chores::{self, Disturbance};
 use crate::contenders::Contender::{self, *};
 use crate::contenders::{Running, Setting};
 use crate::dialects::Way;
-use crate::flow::Flow;
+use crate::flow::{EVER_NEW, Flow};
 use crate::server::megabytes;
 use std::time::Duration;
 
@@ -36,6 +36,7 @@ const FAN_100: Flow = Flow {
     way: Way::Plain,
     subscribers: 100,
     channels: 1,
+    is_skewed: false,
     each: 1,
     mixed_names: false,
     publishers: 1,
@@ -62,7 +63,6 @@ const GLANCE: Flow = Flow {
     measured: Duration::from_millis(1),
     ..FAN_100
 };
-const EVER_NEW: usize = 999_999_999;
 
 fn case(name: &str, unit: Unit, contenders: &'static [Contender], measure: impl Fn(&Running) -> f64 + 'static) -> Case {
     let setting = Setting { cores: "0", has_tls: false, tmq_flags: "" };
@@ -100,7 +100,7 @@ fn set(mut case: Case, change: impl FnOnce(&mut Setting)) -> Case {
 pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
     let web = |way, subscribers| Flow { way, subscribers, size: 100, ..FAN_100 };
     // Long enough for history to fill, since a virtual machine is slow to give out fresh memory.
-    let filled = |flow| Flow { warm_up: Duration::from_secs(4), ..flow };
+    let filled = |flow| Flow { warm_up: Duration::from_secs(2), ..flow };
     // A node and its Redis would not share one core.
     let unpinned = |name, flow| set(by_the_clock(name, &[TmqOnBackplane, Redis], flow), |it| (it.cores, it.tmq_flags) = ("0,1", "--threads 1"));
     let sized = |size, subscribers| Flow { size, subscribers, window: 4, in_flight: 4, ..FAN_100 };
@@ -151,21 +151,25 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             idle("An idle event stream", &[Tmq, Nchan], Way::Events),
             case("An idle server", Unit::MillisecondsOfCpu, RESP, chores::idle),
         ]),
+        ("channels", vec![
+            rate("2,000 subscribers in 10 of 10,000 rooms", ALL, Flow { channels: 10_000, ..ROOMS }),
+            rate("1 subscriber to 100,000 channels", ALL, filled(Flow { channels: 100_000, each: 100_000, ..ONE })),
+            rate("1 pattern for 1,000 channels with names of mixed lengths", ALL, Flow { channels: 1000, each: 0, mixed_names: true, ..ONE }),
+            rate("1 pattern, a new channel for each message", ALL, filled(Flow { channels: EVER_NEW, each: 0, ..ONE })),
+            rate("No subscriber, 1,000 channels", ALL, Flow { channels: 1000, ..NOBODY }),
+            rate("No subscriber, 1,000,000 channels", ALL, filled(Flow { channels: 1_000_000, ..NOBODY })),
+            rate("The same, by Zipf's law", ALL, filled(Flow { channels: 1_000_000, is_skewed: true, ..NOBODY })),
+            rate("No subscriber, a new channel for each message", ALL, filled(Flow { channels: EVER_NEW, ..NOBODY })),
+            rate("1,000,000 channels, where Redis and Valkey keep history too, with `XADD`", RESP, filled(Flow { way: Way::Stream, channels: 1_000_000, ..NOBODY })),
+        ]),
         ("shapes", vec![
             rate("100 subscribers, empty messages", ALL, Flow { size: 0, ..FAN_100 }),
             rate("100 subscribers, 1 KiB", ALL, Flow { size: 1024, ..FAN_100 }),
             rate("10 subscribers, 1 MiB", ALL, sized(1 << 20, 10)),
             rate("10 subscribers, 8 MiB", ALL, Flow { window: 2, in_flight: 2, ..sized(8 << 20, 10) }),
             rate("10,000 subscribers", ALL, Flow { subscribers: 10_000, ..FAN_100 }),
-            rate("2,000 subscribers in 10 of 10,000 rooms", ALL, Flow { channels: 10_000, ..ROOMS }),
-            rate("1 subscriber to 100,000 channels", ALL, Flow { channels: 100_000, each: 100_000, ..ONE }),
-            rate("1 pattern for 1,000 channels with names of mixed lengths", ALL, Flow { channels: 1000, each: 0, mixed_names: true, ..ONE }),
-            rate("1 pattern, a new channel for each message", ALL, Flow { channels: EVER_NEW, each: 0, ..ONE }),
             rate("10 subscribers, 10,000 idle patterns that start with a star", ALL, Flow { subscribers: 10, idle_patterns: "*.idle#.*", window: 64, ..FAN_100 }),
             rate("No subscriber, 1 channel", ALL, NOBODY),
-            rate("No subscriber, 1,000 channels", ALL, Flow { channels: 1000, ..NOBODY }),
-            rate("No subscriber, 1,000,000 channels", ALL, filled(Flow { channels: 1_000_000, ..NOBODY })),
-            rate("The same, where Redis and Valkey keep history too, with `XADD`", RESP, filled(Flow { way: Way::Stream, channels: 1_000_000, ..NOBODY })),
             set(rate("1 subscriber, at a memory limit of 16 MiB", ALL, ONE), |it| it.tmq_flags = "--max-memory 16mb"),
             set(rate("1,000 subscribers, two threads that share a core with the load", ALL, FAN_1000), |it| it.cores = "0,1"),
             case("Subscribing and unsubscribing", Unit::PerCpuSecond, ALL, chores::churn),

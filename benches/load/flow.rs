@@ -17,11 +17,16 @@ const STAMP: usize = 2 + 2 + 8 + 10;
 /// NATS sends each client one `PING`.
 const SLACK: usize = 6;
 
+/// As a count of channels: a new one for each message.
+pub const EVER_NEW: usize = 999_999_999;
+
 #[derive(Clone, Copy)]
 pub struct Flow {
     pub way: Way,
     pub subscribers: usize,
     pub channels: usize,
+    /// Whether channels are picked by Zipf's law, and not evenly.
+    pub is_skewed: bool,
     /// Channels for each subscriber. With 0, it follows all through one pattern.
     pub each: usize,
     /// Whether names have from 11 to 200 bytes, and not all the same.
@@ -113,9 +118,18 @@ impl Flow {
         }
     }
 
-    /// How many of the first `published` messages are for a subscriber.
-    fn share(self, subscriber: usize, published: usize) -> usize {
-        let on = |channel: usize| (published + self.channels - 1 - channel % self.channels) / self.channels;
+    /// The channel of a message. The first goes to channel 0, which the first subscriber has.
+    fn pick(self, published: usize, random: &mut fastrand::Rng) -> usize {
+        match self.channels {
+            _ if published == 0 || self.channels == EVER_NEW => published,
+            channels if self.is_skewed => (channels as f64 + 1.0).powf(random.f64()) as usize - 1,
+            channels => random.usize(..channels),
+        }
+    }
+
+    /// How many of the `published` messages are for a subscriber, given how many each channel has had.
+    fn share(self, subscriber: usize, published: usize, counts: &[usize]) -> usize {
+        let on = |channel: usize| counts[channel % self.channels];
         if self.each == 0 { published } else { (subscriber * self.each..(subscriber + 1) * self.each).map(on).sum() }
     }
 
@@ -170,6 +184,9 @@ struct Run<'a> {
     fan: f64,
     frame: usize,
     published: usize,
+    random: fastrand::Rng,
+    /// Messages by channel, if anyone follows channels by name.
+    counts: Vec<usize>,
     received: usize,
     epoch: Instant,
     /// When the one message in flight was sent.
@@ -202,6 +219,8 @@ impl<'a> Run<'a> {
             fan: flow.subscribers as f64 * if flow.each == 0 { 1.0 } else { flow.each as f64 / flow.channels as f64 },
             frame: 0,
             published: 0,
+            random: fastrand::Rng::with_seed(1),
+            counts: vec![0; if flow.each * flow.subscribers > 0 { flow.channels } else { 0 }],
             received: 0,
             epoch: Instant::now(),
             pending: None,
@@ -248,7 +267,9 @@ impl<'a> Run<'a> {
             for (place, digit) in self.payload.get_mut(4..STAMP + 1).into_iter().flatten().take(8).enumerate() {
                 *digit = b"0123456789abcdef"[publisher.sent >> (28 - 4 * place) & 15];
             }
-            self.flow.name(self.published, &mut name);
+            let channel = self.flow.pick(self.published, &mut self.random);
+            self.counts.get_mut(channel).into_iter().for_each(|count| *count += 1);
+            self.flow.name(channel, &mut name);
             self.dialect.publish(&name, &self.payload, &mut publisher.unsent);
             self.published += 1;
         }
@@ -327,7 +348,8 @@ impl<'a> Run<'a> {
     /// Waits until everyone has everything, and nobody more.
     fn finish(&mut self) {
         let (flow, started) = (self.flow, Instant::now());
-        let shares: Vec<_> = (0..flow.subscribers).map(|index| flow.share(index, self.published)).collect();
+        let shares: Vec<_> =
+            (0..flow.subscribers).map(|index| flow.share(index, self.published, &self.counts)).collect();
         let mut waiting = 0;
         while waiting < flow.subscribers
             || self.publishers.iter().any(|it| it.acknowledged < it.sent || !it.unsent.is_empty())
