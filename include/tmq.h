@@ -61,7 +61,8 @@
 // For `missed`: messages may have been lost, but the count is not known.
 #define TMQ_UNKNOWN UINT64_MAX
 
-// The cursor before all that is kept. It never yields a gap.
+// The cursor before all that is kept. It yields a gap first if earlier messages have expired or
+// been evicted.
 #define TMQ_OLDEST 0
 
 // The cursor after all that has been pushed.
@@ -89,6 +90,10 @@ typedef enum tmq_status {
     TMQ_TIMEOUT = 2,
     // The reader has been closed.
     TMQ_CLOSED = 3,
+    // The reader has received every message up to the cursor given, or a gap for it.
+    TMQ_CAUGHT_UP = 4,
+    // No cursor describes the reader's place just now. Receive more, and ask again.
+    TMQ_NO_CURSOR = 5,
     // An argument is NULL, out of range or malformed.
     TMQ_ERR_INVALID = -1,
     // A message, name or pattern is past its limit. Nothing was stored.
@@ -114,7 +119,8 @@ typedef struct tmq_channel tmq_channel;
 typedef struct tmq_engine tmq_engine;
 
 // One stream of messages from any number of channels and patterns, pulled at its own pace.
-// Each publishing thread's messages arrive in the order of its pushes, across channels too.
+// Messages arrive in the order of their timestamps, which keeps each publishing thread's order
+// across channels. A topic that is added from an earlier cursor replays from there.
 typedef struct tmq_reader tmq_reader;
 
 // A server that gives socket clients the channels of an engine.
@@ -201,13 +207,14 @@ typedef struct tmq_message {
     const void *data;
     // Its length in bytes.
     size_t len;
-    // Nanoseconds since the Unix epoch, and the cursor to read on from.
+    // Nanoseconds since the Unix epoch. No two messages share one, and it is the cursor to resume the
+    // message's channel or pattern from. A gap's is a cursor only for the channel that it names.
     uint64_t timestamp;
     // The channel, with a zero byte after it. Empty in a pattern's gap for channels that are gone.
     const char *channel;
     // Its length.
     size_t channel_len;
-    // The pattern that was subscribed to, with a zero byte after it, or NULL.
+    // The pattern that was subscribed to or polled, with a zero byte after it, or NULL.
     const char *pattern;
     // Its length.
     size_t pattern_len;
@@ -254,8 +261,9 @@ typedef struct tmq_batch {
     // How many bytes of this struct the library has filled.
     size_t size;
     // 0, or how many messages are missing before the first one here, or `TMQ_UNKNOWN`.
+    // For a pattern, they may be missing among these messages too.
     uint64_t missed;
-    // Oldest first. None is a gap.
+    // Oldest first, each with its channel. None is a gap.
     const struct tmq_message *messages;
     // How many there are.
     size_t count;
@@ -404,12 +412,37 @@ enum tmq_status tmq_reader_punsubscribe(struct tmq_reader *reader, const char *p
 // - `TMQ_OK`: `*count` messages, at least one, and none of them a gap.
 // - `TMQ_GAP`: `*count` is 1, and `messages[0]` is the gap.
 // - `TMQ_TIMEOUT`, `TMQ_CLOSED` or a failure: `*count` is 0.
+//
+// `TMQ_TIMEOUT` does not mean that the reader has caught up with a cursor: a push that is still
+// under way may have an earlier timestamp. `tmq_reader_recv_until` tells that.
 TMQ_MUST_USE
 enum tmq_status tmq_reader_recv_batch(struct tmq_reader *reader,
                                       int64_t timeout_ms,
                                       struct tmq_message *messages,
                                       size_t capacity,
                                       size_t *count);
+
+// Like `tmq_reader_recv_batch`, for messages that are no later than `cursor`. It never waits.
+// Later messages stay for a later receive. A cursor in the future stands for the present.
+//
+// In place of `TMQ_TIMEOUT` it returns `TMQ_CAUGHT_UP`, with `*count` 0, once the reader has
+// received every message up to `cursor`, or a gap for it.
+TMQ_MUST_USE
+enum tmq_status tmq_reader_recv_until(struct tmq_reader *reader,
+                                      uint64_t cursor,
+                                      struct tmq_message *messages,
+                                      size_t capacity,
+                                      size_t *count);
+
+// One cursor for all of the reader's topics: after every message that you have received, and before
+// the rest. A reader that follows the same topics from there misses and repeats nothing, except that
+// while one topic replays what the others have passed, those would repeat.
+//
+// Returns `TMQ_NO_CURSOR`, and leaves `*cursor` as it was, while a gap is waiting to be received or a
+// message has arrived for only some of the topics that it matches. Received messages stay valid.
+TMQ_MUST_USE
+enum tmq_status tmq_reader_cursor(struct tmq_reader *reader,
+                                  uint64_t *cursor);
 
 // `tmq_reader_recv_batch` for one message.
 TMQ_MUST_USE
@@ -438,6 +471,9 @@ void tmq_reader_free(struct tmq_reader *reader);
 // A cursor after every message that `channel` has had, and before every later one.
 enum tmq_status tmq_now(const struct tmq_engine *engine, const char *channel, uint64_t *cursor);
 
+// Like `tmq_now`, for all channels and patterns at once, however many threads push.
+enum tmq_status tmq_engine_cursor(const struct tmq_engine *engine, uint64_t *cursor);
+
 // Gets the messages after the cursor `since`, without copying them: up to `limit`, or all if that
 // is 0. If there are none it waits up to `timeout_ms`, and the batch may then be empty.
 //
@@ -449,6 +485,26 @@ enum tmq_status tmq_poll(const struct tmq_engine *engine,
                          size_t limit,
                          int64_t timeout_ms,
                          struct tmq_batch **batch);
+
+// Like `tmq_poll`, for every channel that matches a glob. It may scan all history after `since`.
+TMQ_MUST_USE
+enum tmq_status tmq_ppoll(const struct tmq_engine *engine,
+                          const char *pattern,
+                          uint64_t since,
+                          size_t limit,
+                          int64_t timeout_ms,
+                          struct tmq_batch **batch);
+
+// Like `tmq_poll`, for a topic of any kind, named by any bytes.
+TMQ_MUST_USE
+enum tmq_status tmq_poll_topic(const struct tmq_engine *engine,
+                               uint32_t kind,
+                               const void *name,
+                               size_t name_len,
+                               uint64_t since,
+                               size_t limit,
+                               int64_t timeout_ms,
+                               struct tmq_batch **batch);
 
 // Frees a batch. Its messages were valid until now, even if the engine was freed first.
 void tmq_batch_free(struct tmq_batch *batch);

@@ -43,9 +43,15 @@ struct Gap : std::exception {
         : channel(in_channel), missed(count == TMQ_UNKNOWN ? std::nullopt : std::optional(count)) {}
     const char *what() const noexcept override { return "messages were lost"; }
 
+    /// Empty in a pattern's gap that names no channel.
     std::string channel;
     /// How many, where that is known.
     std::optional<std::uint64_t> missed;
+};
+
+/// Thrown by Reader::recv_until if the reader is closed.
+struct Closed : std::exception {
+    const char *what() const noexcept override { return tmq_status_text(TMQ_CLOSED); }
 };
 
 /// A channel, a pattern or a shard channel. A string converts to a channel. It does not own its name.
@@ -244,16 +250,14 @@ class Reader {
 
     /// Up to `limit` messages. It is empty if the time passes or the reader is closed.
     [[nodiscard]] Batch recv_batch(Timeout timeout = forever, std::size_t limit = 256) {
-        if (buffer_.size() < limit) buffer_.resize(limit);
-        for (;;) {
-            std::size_t count = 0;
-            const auto status = detail::check(tmq_reader_recv_batch(raw(), timeout.milliseconds(), buffer_.data(), limit, &count));
-            closed_ = status == TMQ_CLOSED;
-            if (status != TMQ_GAP) return {buffer_.data(), count};
-            const Gap gap(Message(buffer_.data()).channel(), buffer_[0].missed);
-            if (!on_gap_) throw gap;
-            on_gap_(gap);
-        }
+        return receive(tmq_reader_recv_batch, timeout.milliseconds(), limit).second;
+    }
+    /// Up to `limit` messages that are no later than `until`, without waiting. There is no batch once the
+    /// reader has caught up with `until`. A closed reader cannot catch up, and throws tmq::Closed.
+    [[nodiscard]] std::optional<Batch> recv_until(Timestamp until, std::size_t limit = 256) {
+        const auto [status, batch] = receive(tmq_reader_recv_until, until, limit);
+        if (status == TMQ_CLOSED) throw Closed();
+        return status == TMQ_CAUGHT_UP ? std::nullopt : std::optional(batch);
     }
     [[nodiscard]] std::optional<Message> recv(Timeout timeout = forever) {
         const Batch batch = recv_batch(timeout, 1);
@@ -261,6 +265,11 @@ class Reader {
     }
     [[nodiscard]] std::optional<Message> try_recv() { return recv(no_wait); }
 
+    /// One cursor for all of its topics, if there is one just now. See tmq_reader_cursor.
+    [[nodiscard]] std::optional<Timestamp> cursor() {
+        Timestamp found = 0;
+        return detail::check(tmq_reader_cursor(raw(), &found)) == TMQ_OK ? std::optional(found) : std::nullopt;
+    }
     /// See tmq_reader_fd.
     int fd() { return detail::get<int>(tmq_reader_fd, raw()); }
     /// Wakes whoever is blocked on it. Any thread may call this.
@@ -270,6 +279,20 @@ class Reader {
     tmq_reader *raw() const noexcept { return raw_.get(); }
 
   private:
+    /// Calls a C receive, whose `bound` is a timeout or a cursor, until it gives something other than a gap.
+    template <class Function, class Bound> std::pair<tmq_status, Batch> receive(Function function, Bound bound, std::size_t limit) {
+        if (buffer_.size() < limit) buffer_.resize(limit);
+        for (;;) {
+            std::size_t count = 0;
+            const auto status = detail::check(function(raw(), bound, buffer_.data(), limit, &count));
+            closed_ = status == TMQ_CLOSED;
+            if (status != TMQ_GAP) return {status, Batch(buffer_.data(), count)};
+            const Gap gap(Message(buffer_.data()).channel(), buffer_[0].missed);
+            if (!on_gap_) throw gap;
+            on_gap_(gap);
+        }
+    }
+
     detail::Owner<tmq_reader, tmq_reader_free> raw_;
     std::function<void(const Gap &)> on_gap_;
     std::vector<tmq_message> buffer_;
@@ -359,8 +382,13 @@ class Engine {
         return channel(topic).push_batch(payloads);
     }
     Timestamp now(Topic topic) const { return channel(topic).now(); }
+    /// Like now, for all channels and patterns at once.
+    Timestamp cursor() const { return detail::get<Timestamp>(tmq_engine_cursor, raw()); }
+    /// Up to `limit` messages of a channel or a pattern after `since`, or all if it is 0.
     Polled poll(Topic topic, Timestamp since, std::size_t limit = 0, Timeout timeout = no_wait) const {
-        return channel(topic).poll(since, limit, timeout);
+        const auto name = topic.name;
+        auto *batch = detail::get<tmq_batch *>(tmq_poll_topic, raw(), topic.kind, name.data(), name.size(), since, limit, timeout.milliseconds());
+        return Polled(batch, topic.kind == TMQ_PATTERN ? std::string_view() : name);
     }
     std::size_t subscriber_count(Topic topic) const { return channel(topic).subscriber_count(); }
 

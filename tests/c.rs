@@ -72,6 +72,11 @@ fn readers() {
 }
 
 #[test]
+fn cursors() {
+    check("tests/c/cursors.c");
+}
+
+#[test]
 fn server() {
     check("tests/c/server.c");
 }

@@ -107,7 +107,7 @@ pub unsafe extern "C" fn tmq_channel_poll(
     // SAFETY: the C rules.
     boundary(|| unsafe {
         let (out, channel) = (Out::new(batch)?, borrow(channel)?);
-        poll(channel.engine(), channel.name(), since, limit, timeout_ms, out)
+        poll(channel.engine(), channel.name().into(), since, limit, timeout_ms, out)
     })
 }
 

@@ -20,13 +20,14 @@ pub struct tmq_message {
     pub data: *const c_void,
     /// Its length in bytes.
     pub len: usize,
-    /// Nanoseconds since the Unix epoch, and the cursor to read on from.
+    /// Nanoseconds since the Unix epoch. No two messages share one, and it is the cursor to resume the
+    /// message's channel or pattern from. A gap's is a cursor only for the channel that it names.
     pub timestamp: u64,
     /// The channel, with a zero byte after it. Empty in a pattern's gap for channels that are gone.
     pub channel: *const c_char,
     /// Its length.
     pub channel_len: usize,
-    /// The pattern that was subscribed to, with a zero byte after it, or NULL.
+    /// The pattern that was subscribed to or polled, with a zero byte after it, or NULL.
     pub pattern: *const c_char,
     /// Its length.
     pub pattern_len: usize,

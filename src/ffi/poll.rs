@@ -2,13 +2,14 @@
 
 use super::boundary::*;
 use super::engine::tmq_engine;
-use super::message::{OwnedOrigin, TMQ_UNKNOWN, tmq_message};
+use super::message::{TMQ_UNKNOWN, tmq_message};
 use super::status::{Outcome, TMQ_GAP, TMQ_OK, tmq_status};
-use crate::{Engine, Event, Name, Polled};
-use std::ffi::c_char;
+use crate::{Engine, Event, Namespace, Origin, Polled, Token, Topic};
+use std::ffi::{c_char, c_void};
 use std::time::Duration;
 
-/// The cursor before all that is kept. It yields a gap first if the channel's beginning is gone.
+/// The cursor before all that is kept. It yields a gap first if earlier messages have expired or
+/// been evicted.
 pub const TMQ_OLDEST: u64 = 0;
 /// The cursor after all that has been pushed.
 pub const TMQ_NOW: u64 = 0xFFFF_FFFF_FFFF_FFFF;
@@ -24,8 +25,9 @@ pub struct tmq_batch {
     /// How many bytes of this struct the library has filled.
     pub size: usize,
     /// 0, or how many messages are missing before the first one here, or `TMQ_UNKNOWN`.
+    /// For a pattern, they may be missing among these messages too.
     pub missed: u64,
-    /// Oldest first. None is a gap.
+    /// Oldest first, each with its channel. None is a gap.
     pub messages: *const tmq_message,
     /// How many there are.
     pub count: usize,
@@ -37,22 +39,29 @@ pub struct tmq_batch {
 #[repr(C)]
 struct OwnedBatch {
     batch: tmq_batch,
-    _memory: (Vec<tmq_message>, Polled, OwnedOrigin),
+    _memory: (Vec<tmq_message>, Polled, Option<Vec<u8>>),
 }
 
 pub(super) fn poll(
     engine: &Engine,
-    name: Name<'_>,
+    topic: Topic<'_>,
     since: u64,
     limit: usize,
     timeout_ms: i64,
     out: Out<tmq_batch>,
 ) -> Outcome {
     let limit = if limit == 0 { usize::MAX } else { limit };
-    let polled = engine.poll_wait(name, since, limit, timeout(timeout_ms).unwrap_or(Duration::MAX))?;
-    let origin = OwnedOrigin::new(name);
+    let polled = engine.poll_wait(topic, since, limit, timeout(timeout_ms).unwrap_or(Duration::MAX))?;
+    let (namespace, glob) = match topic {
+        Topic::Channel(name) => (name.namespace, None),
+        Topic::Pattern(glob) => (Namespace::Plain, Some([glob, &[0]].concat())),
+    };
+    let pattern = glob.as_ref().map(|glob| &glob[..glob.len() - 1]);
     let mut messages = Vec::with_capacity(polled.len());
-    polled.messages().for_each(|message| messages.push(tmq_message::new(Event::Message(origin.get(), message))));
+    polled.messages_with_channels().for_each(|(channel, message)| {
+        let origin = Origin { namespace, channel, pattern, token: Token::default() };
+        messages.push(tmq_message::new(Event::Message(origin, message)));
+    });
     let missed = polled.gap.map_or(0, |gap| gap.missed.unwrap_or(TMQ_UNKNOWN));
     let batch = tmq_batch {
         size: size_of::<tmq_batch>(),
@@ -61,7 +70,7 @@ pub(super) fn poll(
         count: messages.len(),
         cursor: polled.cursor,
     };
-    out.set_pointer(Box::into_raw(Box::new(OwnedBatch { batch, _memory: (messages, polled, origin) })).cast());
+    out.set_pointer(Box::into_raw(Box::new(OwnedBatch { batch, _memory: (messages, polled, glob) })).cast());
     Ok(if missed == 0 { TMQ_OK } else { TMQ_GAP })
 }
 
@@ -71,6 +80,16 @@ pub unsafe extern "C" fn tmq_now(engine: *const tmq_engine, channel: *const c_ch
     // SAFETY: the C rules.
     boundary(|| unsafe {
         put(required(cursor, "cursor")?, borrow(engine)?.now(string(channel, "the channel")?)?);
+        Ok(TMQ_OK)
+    })
+}
+
+/// Like `tmq_now`, for all channels and patterns at once, however many threads push.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tmq_engine_cursor(engine: *const tmq_engine, cursor: *mut u64) -> tmq_status {
+    // SAFETY: the C rules.
+    boundary(|| unsafe {
+        put(required(cursor, "cursor")?, borrow(engine)?.cursor());
         Ok(TMQ_OK)
     })
 }
@@ -93,6 +112,44 @@ pub unsafe extern "C" fn tmq_poll(
     boundary(|| unsafe {
         let out = Out::new(batch)?;
         poll(borrow(engine)?, string(channel, "the channel")?.into(), since, limit, timeout_ms, out)
+    })
+}
+
+/// Like `tmq_poll`, for every channel that matches a glob. It may scan all history after `since`.
+#[unsafe(no_mangle)]
+#[must_use]
+pub unsafe extern "C" fn tmq_ppoll(
+    engine: *const tmq_engine,
+    pattern: *const c_char,
+    since: u64,
+    limit: usize,
+    timeout_ms: i64,
+    batch: *mut *mut tmq_batch,
+) -> tmq_status {
+    // SAFETY: the C rules.
+    boundary(|| unsafe {
+        let out = Out::new(batch)?;
+        poll(borrow(engine)?, Topic::Pattern(string(pattern, "the pattern")?), since, limit, timeout_ms, out)
+    })
+}
+
+/// Like `tmq_poll`, for a topic of any kind, named by any bytes.
+#[unsafe(no_mangle)]
+#[must_use]
+pub unsafe extern "C" fn tmq_poll_topic(
+    engine: *const tmq_engine,
+    kind: u32,
+    name: *const c_void,
+    name_len: usize,
+    since: u64,
+    limit: usize,
+    timeout_ms: i64,
+    batch: *mut *mut tmq_batch,
+) -> tmq_status {
+    // SAFETY: the C rules.
+    boundary(|| unsafe {
+        let out = Out::new(batch)?;
+        poll(borrow(engine)?, topic(kind, bytes(name, name_len, "the name")?)?, since, limit, timeout_ms, out)
     })
 }
 

@@ -4,14 +4,15 @@ use super::boundary::*;
 use super::engine::tmq_engine;
 use super::inbox::Inbox;
 use super::message::tmq_message;
-use super::status::{Outcome, TMQ_ERR_BUSY, TMQ_ERR_INVALID, TMQ_OK, fail, tmq_status};
+use super::status::{Outcome, TMQ_ERR_BUSY, TMQ_ERR_INVALID, TMQ_NO_CURSOR, TMQ_OK, fail, tmq_status};
 use crate::{Closer, Topic};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
 /// One stream of messages from any number of channels and patterns, pulled at its own pace.
-/// Each publishing thread's messages arrive in the order of its pushes, across channels too.
+/// Messages arrive in the order of their timestamps, which keeps each publishing thread's order
+/// across channels. A topic that is added from an earlier cursor replays from there.
 pub struct tmq_reader;
 
 pub(super) struct SharedReader {
@@ -107,12 +108,37 @@ pub unsafe extern "C" fn tmq_reader_punsubscribe(reader: *mut tmq_reader, patter
     boundary(|| unsafe { Ok(inbox(reader)?.unsubscribe(Topic::Pattern(string(pattern, "the pattern")?))) })
 }
 
+/// Checks where a receive's results go, and lets `take` fill the array.
+#[inline]
+unsafe fn receive(
+    reader: *mut tmq_reader,
+    messages: *mut tmq_message,
+    capacity: usize,
+    count: *mut usize,
+    take: impl FnOnce(&mut Inbox, &mut [MaybeUninit<tmq_message>]) -> (tmq_status, usize),
+) -> tmq_status {
+    // SAFETY: the C rules. Nothing is assumed of what `messages` holds.
+    boundary(|| unsafe {
+        put(required(count, "count")?, 0);
+        let first = required(messages, "the message")?.cast::<MaybeUninit<tmq_message>>();
+        if capacity == 0 || capacity > isize::MAX as usize / size_of::<tmq_message>() {
+            return Err(fail(TMQ_ERR_INVALID, format_args!("capacity is {capacity}")));
+        }
+        let (status, received) = take(&mut *inbox(reader)?, std::slice::from_raw_parts_mut(first, capacity));
+        put(count, received);
+        Ok(status)
+    })
+}
+
 /// Receives up to `capacity` messages, waiting up to `timeout_ms` for the first. Nothing is copied:
 /// they stay valid until the reader's next receive, or until it is freed.
 ///
 /// - `TMQ_OK`: `*count` messages, at least one, and none of them a gap.
 /// - `TMQ_GAP`: `*count` is 1, and `messages[0]` is the gap.
 /// - `TMQ_TIMEOUT`, `TMQ_CLOSED` or a failure: `*count` is 0.
+///
+/// `TMQ_TIMEOUT` does not mean that the reader has caught up with a cursor: a push that is still
+/// under way may have an earlier timestamp. `tmq_reader_recv_until` tells that.
 #[unsafe(no_mangle)]
 #[must_use]
 pub unsafe extern "C" fn tmq_reader_recv_batch(
@@ -122,17 +148,43 @@ pub unsafe extern "C" fn tmq_reader_recv_batch(
     capacity: usize,
     count: *mut usize,
 ) -> tmq_status {
-    // SAFETY: the C rules. Nothing is assumed of what `messages` holds.
+    // SAFETY: the C rules.
+    unsafe { receive(reader, messages, capacity, count, |inbox, out| inbox.receive(out, timeout(timeout_ms))) }
+}
+
+/// Like `tmq_reader_recv_batch`, for messages that are no later than `cursor`. It never waits.
+/// Later messages stay for a later receive. A cursor in the future stands for the present.
+///
+/// In place of `TMQ_TIMEOUT` it returns `TMQ_CAUGHT_UP`, with `*count` 0, once the reader has
+/// received every message up to `cursor`, or a gap for it.
+#[unsafe(no_mangle)]
+#[must_use]
+pub unsafe extern "C" fn tmq_reader_recv_until(
+    reader: *mut tmq_reader,
+    cursor: u64,
+    messages: *mut tmq_message,
+    capacity: usize,
+    count: *mut usize,
+) -> tmq_status {
+    // SAFETY: the C rules.
+    unsafe { receive(reader, messages, capacity, count, |inbox, out| inbox.receive_until(out, cursor)) }
+}
+
+/// One cursor for all of the reader's topics: after every message that you have received, and before
+/// the rest. A reader that follows the same topics from there misses and repeats nothing, except that
+/// while one topic replays what the others have passed, those would repeat.
+///
+/// Returns `TMQ_NO_CURSOR`, and leaves `*cursor` as it was, while a gap is waiting to be received or a
+/// message has arrived for only some of the topics that it matches. Received messages stay valid.
+#[unsafe(no_mangle)]
+#[must_use]
+pub unsafe extern "C" fn tmq_reader_cursor(reader: *mut tmq_reader, cursor: *mut u64) -> tmq_status {
+    // SAFETY: the C rules.
     boundary(|| unsafe {
-        put(required(count, "count")?, 0);
-        let first = required(messages, "the message")?.cast::<MaybeUninit<tmq_message>>();
-        if capacity == 0 || capacity > isize::MAX as usize / size_of::<tmq_message>() {
-            return Err(fail(TMQ_ERR_INVALID, format_args!("capacity is {capacity}")));
-        }
-        let (status, received) =
-            inbox(reader)?.receive(std::slice::from_raw_parts_mut(first, capacity), timeout(timeout_ms));
-        put(count, received);
-        Ok(status)
+        let out = required(cursor, "cursor")?;
+        let Some(cursor) = inbox(reader)?.cursor() else { return Ok(TMQ_NO_CURSOR) };
+        put(out, cursor);
+        Ok(TMQ_OK)
     })
 }
 

@@ -16,6 +16,10 @@ pub enum tmq_status {
     TMQ_TIMEOUT = 2,
     /// The reader has been closed.
     TMQ_CLOSED = 3,
+    /// The reader has received every message up to the cursor given, or a gap for it.
+    TMQ_CAUGHT_UP = 4,
+    /// No cursor describes the reader's place just now. Receive more, and ask again.
+    TMQ_NO_CURSOR = 5,
     /// An argument is NULL, out of range or malformed.
     TMQ_ERR_INVALID = -1,
     /// A message, name or pattern is past its limit. Nothing was stored.
@@ -36,11 +40,13 @@ pub enum tmq_status {
 
 pub(super) use tmq_status::*;
 
-const TEXTS: [(tmq_status, &CStr); 12] = [
+const TEXTS: [(tmq_status, &CStr); 14] = [
     (TMQ_OK, c"success"),
     (TMQ_GAP, c"messages were lost"),
     (TMQ_TIMEOUT, c"nothing arrived in time"),
     (TMQ_CLOSED, c"the reader is closed"),
+    (TMQ_CAUGHT_UP, c"the reader has caught up"),
+    (TMQ_NO_CURSOR, c"the reader has no cursor until it receives more"),
     (TMQ_ERR_INVALID, c"invalid argument"),
     (TMQ_ERR_TOO_LARGE, c"too large"),
     (TMQ_ERR_NO_MEMORY, c"out of memory"),

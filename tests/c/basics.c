@@ -9,7 +9,7 @@ static void ignore(void *user, const tmq_message *message) { (void)user, (void)m
 static void versions_and_texts(void) {
     CHECK(strcmp(tmq_version(), TMQ_VERSION) == 0);
     CHECK(strcmp(TMQ_VERSION, EXPAND(TMQ_VERSION_MAJOR) "." EXPAND(TMQ_VERSION_MINOR) "." EXPAND(TMQ_VERSION_PATCH)) == 0);
-    for (int status = TMQ_ERR_INTERNAL; status <= TMQ_CLOSED; status++) CHECK(!strstr(tmq_status_text(status), "unknown"));
+    for (int status = TMQ_ERR_INTERNAL; status <= TMQ_NO_CURSOR; status++) CHECK(!strstr(tmq_status_text(status), "unknown"));
     CHECK(strstr(tmq_status_text(12345), "unknown"));
 }
 
@@ -27,8 +27,9 @@ static void options(void) {
     FAILS(tmq_push(engine, "abc", "", 0, NULL), TMQ_ERR_TOO_LARGE, "max-name allows 2");
     FAILS(tmq_push(engine, "a", "", SIZE_MAX, NULL), TMQ_ERR_TOO_LARGE, "length");
     do {
-        OK(tmq_poll(engine, "a", TMQ_OLDEST, 0, 1, &batch));
+        const tmq_status status = tmq_poll(engine, "a", TMQ_OLDEST, 0, 1, &batch);
         replayed = batch->count;
+        CHECK(status == (replayed ? TMQ_OK : TMQ_GAP));
         tmq_batch_free(batch);
     } while (replayed > 0 && ++tries < 1000);
     CHECK(replayed == 0);
@@ -135,6 +136,9 @@ static void nulls_and_bad_kinds(void) {
     REFUSES_NULL(tmq_push_batch(engine, "a", &hole, 1, NULL));
     REFUSES_NULL(tmq_now(engine, "a", NULL));
     REFUSES_NULL(tmq_poll(engine, "a", 0, 0, 0, NULL));
+    REFUSES_NULL(tmq_engine_cursor(engine, NULL));
+    REFUSES_NULL(tmq_ppoll(engine, NULL, 0, 0, 0, &batch));
+    REFUSES_NULL(tmq_poll_topic(engine, TMQ_PATTERN, NULL, 1, 0, 0, 0, &batch));
     REFUSES_NULL(tmq_poll(NULL, "a", 0, 0, 0, &batch));
     REFUSES_NULL(tmq_subscriber_count(engine, NULL, &count));
     REFUSES_NULL(tmq_subscribe(engine, "a", 0, NULL, NULL, &subscription));
@@ -157,6 +161,8 @@ static void nulls_and_bad_kinds(void) {
     REFUSES_NULL(tmq_reader_try_recv(reader, NULL));
     REFUSES_NULL(tmq_reader_recv_batch(reader, 0, &message, 1, NULL));
     REFUSES_NULL(tmq_reader_subscribe(reader, NULL, 0));
+    REFUSES_NULL(tmq_reader_cursor(reader, NULL));
+    REFUSES_NULL(tmq_reader_recv_until(reader, 0, NULL, 1, &count));
     REFUSES_NULL(tmq_reader_fd(reader, NULL));
     FAILS(tmq_reader_recv_batch(reader, 0, &message, 0, &count), TMQ_ERR_INVALID, "capacity");
     FAILS(tmq_reader_add(reader, 99, "a", 1, 0), TMQ_ERR_INVALID, "99 is not");

@@ -110,7 +110,47 @@ static void readers() {
     closer.join();
 }
 
+static void one_cursor(int each) {
+    tmq::Engine engine;
+    engine.push("a1", "early");
+    const tmq::Timestamp start = engine.cursor();
+    std::string all, seen;
+    for (int n = 0; n < each; n++) engine.push("a1", "x"), engine.push("a2", "y"), all += "xy";
+    const tmq::Timestamp end = engine.cursor();
+    engine.push("a2", "late");
+
+    const tmq::Polled first = engine.poll(tmq::pattern("a?"), start, 2);
+    CHECK(first[0].channel() == "a1" && first[1].channel() == "a2" && first[1].pattern() == "a?");
+    CHECK(joined(first) + joined(engine.poll(tmq::pattern("a?"), first.cursor())) == all + "late");
+
+    tmq::Reader reader = engine.reader(), resumed = engine.reader();
+    reader.subscribe(tmq::pattern("a?"), start);
+    seen += reader.recv()->data();
+    resumed.subscribe(tmq::pattern("a?"), reader.cursor().value());
+    while (const auto batch = resumed.recv_until(end, 3)) seen += joined(*batch);
+    CHECK(seen == all && resumed.recv()->data() == "late");
+    resumed.close();
+    CHECK(throws<tmq::Closed>([&] { (void)resumed.recv_until(end); }));
+}
+
+static void a_missing_beginning(int count) {
+    tmq::Engine engine;
+    const tmq::Timestamp first = engine.push("a", "old");
+    while (--count) engine.push("a", "old");
+    engine.set_max_age(0s);
+    std::this_thread::sleep_for(2ms);
+    for (tmq::Topic topic : {tmq::Topic("a"), tmq::pattern("a*")}) {
+        const tmq::Polled polled = engine.poll(topic, tmq::oldest);
+        CHECK(throws<tmq::Gap>([&] { polled.size(); }) && polled.gap() && polled.empty());
+        tmq::Reader reader = engine.reader();
+        reader.subscribe(topic, tmq::oldest);
+        CHECK(reader.cursor().value_or(tmq::oldest) < first);
+        CHECK(throws<tmq::Gap>([&] { (void)reader.recv_until(tmq::now); }));
+    }
+}
+
 int main() {
+    for (int count : {2, 50}) one_cursor(count), a_missing_beginning(count);
     pushes_and_polls();
     failures();
     callbacks();
