@@ -3,9 +3,9 @@
 -module(tinymq).
 
 -export([push/2, now/1, poll/2, subscribe/3, set_global_age/1]).
--export([poll/3, subscribe/4, unsubscribe/2, psubscribe/2, punsubscribe/2]).
+-export([cursor/0, poll/3, ppoll/3, subscribe/4, unsubscribe/2, psubscribe/2, psubscribe/3, punsubscribe/2]).
 -export([broadcast/2, subscribers/1, stats/0, listen/1, stop_listening/1]).
--export_type([channel/0, pattern/0, timestamp/0, since/0, subscriber/0, missed/0, failure/0]).
+-export_type([channel/0, pattern/0, timestamp/0, since/0, pattern_since/0, subscriber/0, missed/0, failure/0]).
 
 %% A string and a binary with the same text, in UTF-8, are the same channel.
 -type channel() :: term().
@@ -13,7 +13,8 @@
 -type pattern() :: string() | binary().
 %% Microseconds since the epoch.
 -type timestamp() :: non_neg_integer().
--type since() :: integer() | now | last | undefined.
+-type since() :: pattern_since() | last.
+-type pattern_since() :: integer() | now | undefined.
 %% A name stands for the process that has it now.
 -type subscriber() :: pid() | atom() | {atom(), node()}.
 -type missed() :: pos_integer() | unknown.
@@ -79,7 +80,12 @@ spend(Tuple, Index, Left) -> spend(Tuple, Index - 1, spend(element(Index, Tuple)
 -spec now(channel()) -> timestamp() | failure().
 now(Channel) -> tinymq_nif:now(name(Channel)).
 
-%% @doc The messages after `Since', oldest first. A gap is counted and logged.
+%% @doc Like {@link now/1}, for all channels and patterns at once.
+-spec cursor() -> timestamp() | failure().
+cursor() -> tinymq_nif:cursor().
+
+%% @doc The messages after `Since', oldest first. A gap is counted, and logged unless the caller asked
+%% for all that is kept.
 -spec poll(channel(), since()) -> {ok, timestamp(), [term()]} | failure().
 poll(Channel, Since) ->
     case look(name(Channel), since(Since), ?ALL, false) of
@@ -90,13 +96,25 @@ poll(Channel, Since) ->
 %% @doc Like {@link poll/2}, but says if messages are missing before those that it returns.
 -spec poll(channel(), since(), #{limit => pos_integer()}) ->
     {ok, timestamp(), [term()]} | {gap, missed(), timestamp(), [term()]} | failure().
-poll(Channel, Since, Options) ->
-    Limit = option(limit, Options, ?ALL, fun(Value) -> is_integer(Value) andalso Value > 0 end),
-    case look(name(Channel), since(Since), min(Limit, ?ALL), true) of
-        {Timestamp, Messages, 0} -> {ok, Timestamp, Messages};
-        {Timestamp, Messages, Missed} -> {gap, Missed, Timestamp, Messages};
-        Failure -> Failure
-    end.
+poll(Channel, Since, Options) -> with_gap(look(name(Channel), since(Since), limit(Options), true)).
+
+%% @doc Like {@link poll/3}, for every channel that matches. Each message comes with its channel, named
+%% as by {@link psubscribe/2}. After a gap, messages may be missing among those returned too.
+-spec ppoll(pattern(), pattern_since(), #{limit => pos_integer()}) ->
+    {ok, timestamp(), [{string() | binary(), term()}]}
+    | {gap, missed(), timestamp(), [{string() | binary(), term()}]}
+    | failure().
+ppoll(Pattern, Since, Options) ->
+    with_gap(tinymq_nif:poll_pattern(text(Pattern), is_list(Pattern), since(Since), limit(Options))).
+
+-spec limit(term()) -> pos_integer().
+limit(Options) -> min(?ALL, option(limit, Options, ?ALL, fun(Value) -> is_integer(Value) andalso Value > 0 end)).
+
+-spec with_gap(tinymq_nif:polled() | failure()) ->
+    {ok, timestamp(), [term()]} | {gap, missed(), timestamp(), [term()]} | failure().
+with_gap({Timestamp, Messages, 0}) -> {ok, Timestamp, Messages};
+with_gap({Timestamp, Messages, Missed}) -> {gap, Missed, Timestamp, Messages};
+with_gap(Failure) -> Failure.
 
 -spec look(tinymq_nif:name(), since(), pos_integer(), boolean()) -> tinymq_nif:polled() | failure().
 look(Name, Since, Limit, TellGaps) ->
@@ -145,7 +163,12 @@ unsubscribe(Channel, Pid) -> tinymq_nif:leave(name(Channel), false, pid(Pid)).
 %% @doc Subscribes persistently, from now, to every channel that matches. Deliveries name their
 %% channel by a string if the pattern is one, and otherwise by a binary.
 -spec psubscribe(pattern(), subscriber()) -> ok | failure().
-psubscribe(Pattern, Pid) -> tinymq_nif:follow_pattern(text(Pattern), is_list(Pattern), pid(Pid)).
+psubscribe(Pattern, Pid) -> psubscribe(Pattern, now, Pid).
+
+%% @doc Like {@link psubscribe/2}, but first replays what came after `Since'. The timestamp of any
+%% delivery of messages resumes the pattern exactly.
+-spec psubscribe(pattern(), pattern_since(), subscriber()) -> ok | failure().
+psubscribe(Pattern, Since, Pid) -> tinymq_nif:follow_pattern(text(Pattern), is_list(Pattern), since(Since), pid(Pid)).
 
 -spec punsubscribe(pattern(), subscriber()) -> ok | failure().
 punsubscribe(Pattern, Pid) -> tinymq_nif:leave(text(Pattern), true, pid(Pid)).

@@ -3,7 +3,8 @@
 -module(tinymq_nif).
 
 -export([start/5, stop/0, set_max_age/1, push/3, push_dirty/3, push_term/2, now/1, poll/4, poll_dirty/4]).
--export([wait/4, wait_dirty/4, follow/4, follow_pattern/3, leave/3, subscribers/1, stats/0]).
+-export([wait/4, wait_dirty/4, follow/4, follow_pattern/4, leave/3, subscribers/1, stats/0]).
+-export([cursor/0, poll_pattern/4]).
 -export([listen/1, stop_listening/1, attach/2, next_chore/2, resume/2, forget/1]).
 -export_type([name/0, polled/0, lane/0, chore/0]).
 -on_load(load/0).
@@ -51,11 +52,17 @@ push_term(_Name, _Term) -> ?NATIVE.
 -spec now(name()) -> or_failure(tinymq:timestamp()).
 now(_Name) -> ?NATIVE.
 
+-spec cursor() -> or_failure(tinymq:timestamp()).
+cursor() -> ?NATIVE.
+
 -spec poll(name(), tinymq:since(), pos_integer(), boolean()) -> or_failure(polled() | heavy).
 poll(_Name, _Since, _Limit, _TellGaps) -> ?NATIVE.
 
 -spec poll_dirty(name(), tinymq:since(), pos_integer(), boolean()) -> or_failure(polled()).
 poll_dirty(_Name, _Since, _Limit, _TellGaps) -> ?NATIVE.
+
+-spec poll_pattern(name(), boolean(), tinymq:since(), pos_integer()) -> or_failure(polled()).
+poll_pattern(_Glob, _AsString, _Since, _Limit) -> ?NATIVE.
 
 -spec wait(name(), tinymq:since(), pid(), binary() | none) -> or_failure(tinymq:timestamp() | heavy).
 wait(_Name, _Since, _Pid, _Label) -> ?NATIVE.
@@ -66,8 +73,8 @@ wait_dirty(_Name, _Since, _Pid, _Label) -> ?NATIVE.
 -spec follow(name(), tinymq:since(), pid(), binary()) -> or_failure(tinymq:timestamp()).
 follow(_Name, _Since, _Pid, _Label) -> ?NATIVE.
 
--spec follow_pattern(name(), boolean(), pid()) -> or_failure(ok).
-follow_pattern(_Glob, _AsString, _Pid) -> ?NATIVE.
+-spec follow_pattern(name(), boolean(), tinymq:since(), pid()) -> or_failure(ok).
+follow_pattern(_Glob, _AsString, _Since, _Pid) -> ?NATIVE.
 
 -spec leave(name(), boolean(), pid()) -> or_failure(ok).
 leave(_Name, _IsPattern, _Pid) -> ?NATIVE.

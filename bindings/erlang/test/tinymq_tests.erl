@@ -16,6 +16,12 @@ tinymq_test_() ->
         ?CASE(history_ages, [{max_age, 0}]),
         ?CASE(gaps_are_told_or_logged, []),
         ?CASE(persistent_subscriptions_and_patterns, []),
+        ?CASE(one_cursor_polls_and_replays_a_pattern, []),
+        ?CASE(a_delivery_resumes_its_pattern_while_processes_push, []),
+        ?CASE(a_missing_beginning_is_told_but_not_logged, []),
+        ?CASE(last_tells_of_an_expired_message_once, [{max_age, 0.5}]),
+        ?CASE(last_forgets_only_the_oldest_idle_channels, []),
+        ?CASE(messages_expire_by_the_clock_when_timestamps_run_ahead, [{max_age, 0.5}]),
         ?CASE(persistent_by_default, [{persistent, true}]),
         ?CASE(unsubscribe_is_final, []),
         ?CASE(a_stalled_subscriber_falls_behind_in_the_log, [{max_memory, 4 bsl 20}]),
@@ -172,6 +178,140 @@ persistent_subscriptions_and_patterns() ->
     Last = push("a", 5),
     ?assertEqual({"a", Last, [5]}, next()).
 
+%% A channel changes its form at its eighth message, and at its first large one.
+light_and_heavy() -> [{"light", [1, 2]}, {"many", lists:seq(1, 50)}, {"big", [1, binary:copy(<<"x">>, 10000)]}].
+
+one_cursor_polls_and_replays_a_pattern() ->
+    Check = fun({Prefix, Messages}) ->
+        {Pattern, Channels} = {Prefix ++ "*", [Prefix ++ [Last] || Last <- "aé"]},
+        push(hd(Channels), early),
+        Start = tinymq:cursor(),
+        push("other", unmatched),
+        [First | Rest] = All = [{Channel, Message} || Message <- Messages, Channel <- Channels],
+        [push(Channel, Message) || {Channel, Message} <- All],
+        [?assertMatch({ok, _, Messages}, tinymq:poll(Channel, Start, #{})) || Channel <- Channels],
+        {ok, Cursor, [First]} = tinymq:ppoll(Pattern, Start, #{limit => 1}),
+        {ok, End, Rest} = tinymq:ppoll(Pattern, Cursor, #{}),
+        [?assertMatch({ok, _, []}, tinymq:ppoll(Pattern, None, #{})) || None <- [End, now, tinymq:cursor()]],
+        Binary = list_to_binary(hd(Channels)),
+        ?assertMatch({ok, _, [{Binary, early} | _]}, tinymq:ppoll(list_to_binary(Pattern), undefined, #{})),
+        ?assertMatch({gap, unknown, _, [{_, early} | All]}, tinymq:ppoll(Pattern, 1, #{})),
+        ok = tinymq:psubscribe(Pattern, Cursor, self()),
+        push(Prefix, live),
+        ?assertEqual(Rest ++ [{Prefix, live}], collect(length(All)))
+    end,
+    lists:foreach(Check, light_and_heavy()).
+
+a_delivery_resumes_its_pattern_while_processes_push() ->
+    {Publishers, Each, Start} = {[1, 2, 3], 3000, tinymq:cursor()},
+    Publish = fun(Publisher) ->
+        [
+            push("c" ++ integer_to_list(max(N rem 7, N rem 2 * N)), {Publisher, N}) > 0 andalso N rem 10 =:= 0 andalso timer:sleep(1)
+         || N <- lists:seq(1, Each)
+        ]
+    end,
+    Done = maps:from_keys(Publishers, Each),
+    Resume = fun
+        Loop(_, Seen) when Seen =:= Done ->
+            ok;
+        Loop(Cursor, Seen) ->
+            ok = tinymq:psubscribe("c*", Cursor, self()),
+            First = next(),
+            ok = tinymq:punsubscribe("c*", self()),
+            %% As if it crashed with deliveries unread.
+            Read = lists:sublist([First | mailbox()], 20),
+            Messages = lists:flatmap(fun({_, _, List}) -> List end, Read),
+            Loop(element(2, lists:last(Read)), lists:foldl(fun in_order/2, Seen, Messages))
+    end,
+    together([fun() -> Resume(Start, #{}) end | [fun() -> Publish(Publisher) end || Publisher <- Publishers]]).
+
+in_order({Publisher, N}, Seen) -> N = maps:get(Publisher, Seen, 0) + 1, Seen#{Publisher => N}.
+
+expire_all() ->
+    ok = tinymq:set_global_age(0),
+    eventually(fun() -> stat(messages) =:= 0 end),
+    ok = tinymq:set_global_age(60).
+
+a_missing_beginning_is_told_but_not_logged() ->
+    [push_all(Name ++ Use, Messages) || {Name, Messages} <- light_and_heavy(), Use <- ["", ".poll", ".wait"]],
+    expire_all(),
+    ok = logger:add_handler(test, ?MODULE, #{config => self()}),
+    Check = fun({Name, _}) ->
+        [push(Name ++ Use, tail) || Use <- ["", ".poll", ".wait"]],
+        ?assertMatch({ok, _, [tail]}, tinymq:poll(Name ++ ".poll", last)),
+        {ok, _} = tinymq:subscribe(Name ++ ".wait", last, self()),
+        ?assertMatch({_, _, [tail]}, next()),
+        ?assertMatch({ok, _, [tail]}, tinymq:poll(Name, undefined)),
+        {ok, _} = tinymq:subscribe(Name, undefined, self()),
+        ?assertMatch({_, _, [tail]}, next()),
+        [?assertMatch({gap, _, _, [tail]}, tinymq:poll(Name, All, #{})) || All <- [undefined, 0]],
+        ?assertMatch({gap, _, _, [{Name, tail}]}, tinymq:ppoll(Name, undefined, #{})),
+        Told = fun() -> ?assertMatch([{tinymq_gap, _, _, _}, {_, _, [tail]}], [next() || _ <- [gap, messages]]) end,
+        [{{ok, _}, ok} = {tinymq:subscribe(Name, undefined, self(), Options), Told()} || Options <- [#{}, ?PERSISTENT]],
+        ok = tinymq:psubscribe(Name, undefined, self()),
+        Told()
+    end,
+    lists:foreach(Check, light_and_heavy()),
+    ?assertMatch({ok, _, []}, tinymq:poll(unused, undefined, #{})),
+    %% Lines are logged in order, so none came before this one.
+    {ok, _, []} = tinymq:poll("stale", 1),
+    ?assertMatch({logged, "tinymq: a caller may have missed messages on \"stale\"" ++ _}, next()),
+    ok = logger:remove_handler(test).
+
+last_tells_of_an_expired_message_once() ->
+    Poll = fun(Channel) -> tinymq:poll(Channel, last, #{}) end,
+    Prepare = fun({Name, Messages}) ->
+        {ok, _, []} = Poll({unseen, Name}),
+        [push_all({Use, Name}, Messages) || Use <- [unseen, seen, partly_seen, never_polled, followed]],
+        {ok, _, Messages} = Poll({seen, Name}),
+        {ok, _, [_]} = tinymq:poll({partly_seen, Name}, last, #{limit => 1})
+    end,
+    lists:foreach(Prepare, light_and_heavy()),
+    eventually(fun() -> stat(channels) =:= 0 end),
+    %% Longer than the interval between sweeps.
+    timer:sleep(5500),
+    Check = fun({Name, _}) ->
+        [?assertMatch({gap, _, _, []}, Poll({Use, Name})) || Use <- [unseen, partly_seen, never_polled]],
+        {ok, _} = tinymq:subscribe({followed, Name}, last, self(), ?PERSISTENT),
+        ?assertMatch({tinymq_gap, {followed, Name}, _, _}, next()),
+        [?assertMatch({Use, {ok, _, []}}, {Use, Poll({Use, Name})}) || Use <- [unseen, seen, partly_seen, never_polled, followed]]
+    end,
+    lists:foreach(Check, light_and_heavy()).
+
+last_forgets_only_the_oldest_idle_channels() ->
+    Poll = fun(Channel) -> tinymq:poll(Channel, last, #{}) end,
+    [{ok, _, [1]} = (push(Channel, 1) > 0 andalso Poll(Channel)) || Channel <- [old, recent]],
+    expire_all(),
+    push(with_history, 1),
+    {ok, _, [1]} = Poll(with_history),
+    %% 64 MB of names, with a look at one channel after each 8 MB.
+    [
+        {ok, _, []} = Poll(if N rem 2000 =:= 0 -> recent; true -> <<N:32000>> end)
+     || N <- lists:seq(1, 16000)
+    ],
+    [?assertMatch({ok, _, []}, Poll(Channel)) || Channel <- [with_history, recent]],
+    ?assertMatch({gap, _, _, []}, Poll(old)).
+
+messages_expire_by_the_clock_when_timestamps_run_ahead() ->
+    IsAhead = fun() -> tinymq:cursor() - os:system_time(microsecond) > 1500000 end,
+    Deadline = erlang:monotonic_time(second) + 20,
+    Empties = lists:duplicate(10000, <<>>),
+    Flood = fun Loop(Channel) ->
+        push_all(Channel, Empties),
+        IsAhead() orelse erlang:monotonic_time(second) > Deadline orelse Loop(Channel)
+    end,
+    together([fun() -> Flood(Channel) end || Channel <- [<<"a">>, <<"b">>]]),
+    erlang:monotonic_time(second) > Deadline andalso
+        io:format(user, "NOT TESTED: timestamps ahead of the clock, which takes a million pushes a second~n", []),
+    Start = tinymq:cursor(),
+    [push_all(Name, Messages) || {Name, Messages} <- light_and_heavy()],
+    [?assertMatch({ok, _, Messages}, tinymq:poll(Name, Start, #{})) || {Name, Messages} <- light_and_heavy()],
+    %% Longer than max_age, and shorter than the lead.
+    timer:sleep(600),
+    [?assertMatch({gap, _, _, []}, tinymq:poll(Name, undefined, #{})) || Name <- ["a", "b", "light", "many", "big"]],
+    ?assertMatch({gap, _, _, []}, tinymq:ppoll("*", Start, #{})),
+    eventually(fun() -> stat(messages) =:= 0 end).
+
 persistent_by_default() ->
     {ok, _} = tinymq:subscribe("a", now, self()),
     push_all("a", lists:seq(1, 100000)),
@@ -234,7 +374,8 @@ bad_arguments() ->
             {poll, [a, yesterday]}, {poll, [a, 1.5]}, {poll, [a, now, #{limit => 0}]}, {poll, [a, now, []]},
             {subscribe, [a, now, name]}, {subscribe, [a, "now", self()]}, {subscribe, [a, now, self(), #{persistant => true}]},
             {unsubscribe, [a, 1]}, {psubscribe, [atom, self()]}, {set_global_age, [-1]}, {listen, [nothing]},
-            {listen, [[{threads, {}}]]}, {stop_listening, [-1]}
+            {listen, [[{threads, {}}]]}, {stop_listening, [-1]}, {psubscribe, ["*", last, self()]},
+            {ppoll, ["*", last, #{}]}, {ppoll, [atom, now, #{}]}, {ppoll, ["*", now, #{limit => 0}]}
         ]
     ],
     ?assertEqual({error, {message_too_large, 100}}, tinymq:push(a, lists:seq(1, 1000))),
@@ -273,12 +414,11 @@ a_killed_pusher_strands_no_waiter() ->
 
 every_publishers_order_holds() ->
     {Publishers, Each, Start} = {lists:seq(1, 8), 10000, tinymq:now("c0")},
-    Check = fun({Publisher, N}, Seen) -> N = maps:get(Publisher, Seen, 0) + 1, Seen#{Publisher => N} end,
     Until = fun
         Loop(_, _, _, 0) -> ok;
         Loop(Get, Cursor, Seen, Left) ->
             {Next, Messages} = Get(Cursor),
-            Loop(Get, Next, lists:foldl(Check, Seen, Messages), Left - length(Messages))
+            Loop(Get, Next, lists:foldl(fun in_order/2, Seen, Messages), Left - length(Messages))
     end,
     Read = fun(Get) -> Until(Get, Start, #{}, length(Publishers) * Each) end,
     Receive = fun(_) -> {_, Cursor, Messages} = next(), {Cursor, Messages} end,

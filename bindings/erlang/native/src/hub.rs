@@ -3,6 +3,7 @@
 use crate::chores::{Chore, Chores, Lane};
 use crate::last::Last;
 use crate::postman::{self, Job};
+use crate::stream::Label;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::{self, Decoded, Since, failure, heavy};
 use crate::{atoms, once};
@@ -14,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use tmq::server::Server;
-use tmq::{Config, Engine, NOW, Name, Polled, Timestamp};
+use tmq::{Config, Engine, NOW, Name, OLDEST, Polled, Timestamp, Topic};
 
 /// Work is counted in bytes copied. This much takes about half a millisecond.
 const NORMAL_WORK: usize = 512 << 10;
@@ -170,6 +171,12 @@ impl Hub {
         tell_gaps: bool,
     ) -> NifResult<(Polled, usize)> {
         let limit = if scheduler == Scheduler::Dirty { limit } else { limit.min(NORMAL_WORK / WORK_PER_ITEM + 1) };
+        if !self.last.has_room_for(name) {
+            if scheduler == Scheduler::Normal {
+                return Err(heavy());
+            }
+            self.last.make_room(&self.engine);
+        }
         loop {
             let cursor = self.cursor(name, since);
             let mut polled = self.engine.poll(name, cursor, limit).map_err(failure)?;
@@ -186,8 +193,9 @@ impl Hub {
             }
             // Callers who share `last` must not get the same messages.
             let before = matches!(since, Since::Last).then_some(cursor);
-            if self.last.replace(&self.engine, name, before, polled.cursor) {
-                if polled.gap.is_some() && !tell_gaps {
+            if self.last.replace(name, before, polled.cursor) {
+                // Whoever asks for all that is kept expects the older messages to be gone.
+                if polled.gap.is_some() && !tell_gaps && cursor != OLDEST {
                     warn_of_gap(name);
                 }
                 return Ok((polled, work));
@@ -205,7 +213,6 @@ impl Hub {
         }
     }
 
-    /// `{Timestamp, Messages, Missed}`, where `Missed` is 0 if there is no gap.
     pub(crate) fn poll<'a>(
         &self,
         env: Env<'a>,
@@ -216,9 +223,22 @@ impl Hub {
         tell_gaps: bool,
     ) -> NifResult<Term<'a>> {
         let (polled, work) = self.look(scheduler, name, since, limit, tell_gaps)?;
-        let missed = polled.gap.map_or_else(|| 0.encode(env), |gap| terms::missed(env, gap));
         scheduler.charge(env, work / 4);
-        Ok((terms::microseconds(polled.cursor), self.list(env, &polled, work), missed).encode(env))
+        Ok(terms::polled(env, &polled, self.list(env, &polled, work)))
+    }
+
+    /// Like `poll`, with each message as `{Channel, Message}`. It may scan the whole history.
+    pub(crate) fn poll_pattern<'a>(
+        &self,
+        env: Env<'a>,
+        glob: &[u8],
+        label: &Label,
+        since: Timestamp,
+        limit: usize,
+    ) -> NifResult<Term<'a>> {
+        let polled = self.engine.poll(Topic::Pattern(glob), since, limit).map_err(failure)?;
+        let pair = |(channel, message)| (label.encode(env, channel), terms::payload(env, message));
+        Ok(terms::polled(env, &polled, polled.messages_with_channels().map(pair).collect::<Vec<_>>().encode(env)))
     }
 }
 

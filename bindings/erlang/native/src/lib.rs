@@ -73,6 +73,11 @@ fn now(channel: Channel) -> NifResult<u64> {
 }
 
 #[rustler::nif]
+fn cursor() -> NifResult<u64> {
+    Ok(terms::microseconds(Hub::get()?.engine.cursor()))
+}
+
+#[rustler::nif]
 fn poll<'a>(env: Env<'a>, channel: Channel, since: Since, limit: usize, tell_gaps: bool) -> NifResult<Term<'a>> {
     Hub::get()?.poll(env, Scheduler::Normal, channel.name(), since, limit, tell_gaps)
 }
@@ -80,6 +85,12 @@ fn poll<'a>(env: Env<'a>, channel: Channel, since: Since, limit: usize, tell_gap
 #[rustler::nif(schedule = "DirtyCpu")]
 fn poll_dirty<'a>(env: Env<'a>, channel: Channel, since: Since, limit: usize, tell_gaps: bool) -> NifResult<Term<'a>> {
     Hub::get()?.poll(env, Scheduler::Dirty, channel.name(), since, limit, tell_gaps)
+}
+
+#[rustler::nif(schedule = "DirtyCpu")]
+fn poll_pattern<'a>(env: Env<'a>, glob: Channel, as_string: bool, since: Since, limit: usize) -> NifResult<Term<'a>> {
+    let label = stream::Label::for_pattern(as_string);
+    Hub::get()?.poll_pattern(env, glob.name().bytes, &label, since.for_pattern()?, limit)
 }
 
 /// `label` is the channel as the caller wrote it, encoded, or `none` if gaps cannot be told.
@@ -101,14 +112,15 @@ fn follow(env: Env, channel: Channel, since: Since, pid: Term, label: Binary) ->
         since => hub.cursor(channel.name(), since),
     };
     hub.subscriber(env, pid).follow(&hub, channel.name().into(), since, stream::Label::Term(label.to_vec()))?;
-    hub.last.advance(&hub.engine, channel.name(), since);
+    hub.last.make_room(&hub.engine);
+    hub.last.advance(channel.name(), since.min(hub.engine.latest()));
     Ok(terms::microseconds(since))
 }
 
 #[rustler::nif(schedule = "DirtyIo")]
-fn follow_pattern(env: Env, glob: Channel, as_string: bool, pid: Term) -> NifResult<Atom> {
-    let (hub, label) = (Hub::get()?, if as_string { stream::Label::String } else { stream::Label::Binary });
-    hub.subscriber(env, pid).follow(&hub, Topic::Pattern(glob.name().bytes), tmq::NOW, label)?;
+fn follow_pattern(env: Env, glob: Channel, as_string: bool, since: Since, pid: Term) -> NifResult<Atom> {
+    let (hub, since, label) = (Hub::get()?, since.for_pattern()?, stream::Label::for_pattern(as_string));
+    hub.subscriber(env, pid).follow(&hub, Topic::Pattern(glob.name().bytes), since, label)?;
     Ok(atoms::ok())
 }
 

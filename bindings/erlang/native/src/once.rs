@@ -50,7 +50,7 @@ impl Delivery {
     }
 
     pub(crate) fn note_as_last(&self, hub: &Hub) {
-        hub.last.replace(&hub.engine, self.name.get(), None, self.polled.cursor);
+        hub.last.advance(self.name.get(), self.polled.cursor);
     }
 
     /// Runs `send`, unless the wait was cancelled, and ends the wait if it succeeds. An unsubscribe

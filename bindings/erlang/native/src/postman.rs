@@ -53,6 +53,8 @@ impl Postman {
                 Ok(Job::Stop) => return,
                 Err(_) => {}
             }
+            // A pattern's deliveries add an entry for each channel.
+            self.hub.last.make_room(&self.hub.engine);
         }
     }
 

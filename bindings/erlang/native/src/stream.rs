@@ -12,7 +12,7 @@ use rustler::{Encoder, Env, NifResult, Term};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
-use tmq::{Origin, Reader, Timestamp, Topic};
+use tmq::{Name, Reader, Timestamp, Topic};
 
 /// The most messages in one turn, and so in one list.
 const BATCH: usize = 256;
@@ -29,11 +29,15 @@ pub(crate) enum Label {
 }
 
 impl Label {
-    fn encode<'a>(&self, env: Env<'a>, origin: Origin<'_>) -> Term<'a> {
-        match (self, str::from_utf8(origin.channel)) {
+    pub(crate) fn for_pattern(is_string: bool) -> Self {
+        if is_string { Self::String } else { Self::Binary }
+    }
+
+    pub(crate) fn encode<'a>(&self, env: Env<'a>, channel: &[u8]) -> Term<'a> {
+        match (self, str::from_utf8(channel)) {
             (Self::Term(encoded), _) => terms::decode(env, encoded),
             (Self::String, Ok(text)) => text.chars().map(u32::from).collect::<Vec<_>>().encode(env),
-            _ => terms::binary(env, origin.channel),
+            _ => terms::binary(env, channel),
         }
     }
 }
@@ -117,23 +121,24 @@ impl Subscriber {
         let (mut runs, mut messages) = (batch.runs().peekable(), Vec::with_capacity(batch.len()));
         while let Some((origin, run)) = runs.next() {
             let label = &stream.labels[&origin.token];
+            let name = Name { namespace: origin.namespace, bytes: origin.channel };
             match run {
-                Err(gap) => postman.send(&self.key, |env, _| terms::gap(env, label.encode(env, origin), gap)),
+                Err(gap) => {
+                    // A pattern's gap may name no channel.
+                    if origin.pattern.is_none() {
+                        postman.hub.last.advance(name, gap.timestamp);
+                    }
+                    postman.send(&self.key, |env, _| terms::gap(env, label.encode(env, name.bytes), gap));
+                }
                 Ok(run) => messages.extend(run),
             }
             let goes_on = runs.peek().is_some_and(|(next, run)| *next == origin && run.is_ok());
             if let (Some(last), false) = (messages.last().map(|last| last.timestamp), goes_on) {
-                let hub = &postman.hub;
-                hub.last.replace(
-                    &hub.engine,
-                    tmq::Name { namespace: origin.namespace, bytes: origin.channel },
-                    None,
-                    last,
-                );
+                postman.hub.last.advance(name, last);
                 stream.bytes += messages.iter().map(|message| message.data.len()).sum::<usize>();
                 postman.send(&self.key, |env, decoded| {
                     (
-                        label.encode(env, origin),
+                        label.encode(env, name.bytes),
                         microseconds(last),
                         decoded.list(env, messages.len(), messages.drain(..)),
                     )

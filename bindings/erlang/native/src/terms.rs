@@ -4,7 +4,7 @@
 use crate::atoms;
 use rustler::sys::ErlNifTerm;
 use rustler::{Binary, Decoder, Encoder, Env, Error, ListIterator, NewBinary, NifResult, OwnedEnv, Term};
-use tmq::{Gap, Limit, Message, Name, Namespace, Timestamp};
+use tmq::{Gap, Limit, Message, Name, Namespace, Polled, Timestamp};
 
 pub(crate) const MICROSECOND: u64 = 1000;
 
@@ -77,6 +77,17 @@ pub(crate) enum Since {
     Cursor(Timestamp),
 }
 
+impl Since {
+    /// `last` belongs to a channel, so a pattern has none.
+    pub(crate) fn for_pattern(self) -> NifResult<Timestamp> {
+        match self {
+            Self::Now => Ok(tmq::NOW),
+            Self::Last => Err(Error::BadArg),
+            Self::Cursor(cursor) => Ok(cursor),
+        }
+    }
+}
+
 impl Decoder<'_> for Since {
     fn decode(term: Term<'_>) -> NifResult<Self> {
         if let Ok(microseconds) = term.decode::<u64>() {
@@ -103,7 +114,7 @@ pub(crate) fn binary<'a>(env: Env<'a>, bytes: &[u8]) -> Term<'a> {
     NewBinary::from_slice(env, bytes).into()
 }
 
-fn payload<'a>(env: Env<'a>, message: Message<'_>) -> Term<'a> {
+pub(crate) fn payload<'a>(env: Env<'a>, message: Message<'_>) -> Term<'a> {
     if message.mark == TERM { decode(env, message.data) } else { binary(env, message.data) }
 }
 
@@ -111,8 +122,14 @@ pub(crate) fn list<'a, 'm>(env: Env<'a>, messages: impl Iterator<Item = Message<
     messages.map(|message| payload(env, message)).collect::<Vec<_>>().encode(env)
 }
 
-pub(crate) fn missed(env: Env<'_>, gap: Gap) -> Term<'_> {
+fn missed(env: Env<'_>, gap: Gap) -> Term<'_> {
     gap.missed.map_or_else(|| atoms::unknown().encode(env), |missed| missed.encode(env))
+}
+
+/// `{Timestamp, Messages, Missed}`, where `Missed` is 0 if there is no gap.
+pub(crate) fn polled<'a>(env: Env<'a>, polled: &Polled, messages: Term<'a>) -> Term<'a> {
+    (microseconds(polled.cursor), messages, polled.gap.map_or_else(|| 0.encode(env), |gap| missed(env, gap)))
+        .encode(env)
 }
 
 pub(crate) fn gap<'a>(env: Env<'a>, channel: Term<'a>, gap: Gap) -> Term<'a> {
