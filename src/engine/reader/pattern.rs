@@ -114,7 +114,7 @@ impl Reader {
     pub(super) fn open_pattern(&mut self, token: Token, guard: &Guard) {
         let Some(pattern) = self.followed(token).map(|followed| Arc::clone(&followed.pattern)) else { return };
         if !self.collect(&pattern.inbox) {
-            self.unread.forget(|key| key == pattern.key);
+            // What it knows of already stays: a scan misses a message whose pusher has stalled after its swap.
             self.replay(token, guard);
         }
         self.take_up(token, guard);
