@@ -155,7 +155,6 @@ impl Shared {
         });
         if let Some(end) = closed {
             heavy.matches.withdraw(heavy, end.last);
-            heavy.ring_readers();
             self.history.unschedule(heavy, heavy.due.load(SeqCst));
             self.channel_of(heavy, guard).inspect(|channel| self.demote(channel, heavy, guard));
         }
@@ -164,6 +163,8 @@ impl Shared {
     /// Makes a channel whose log has closed light again, unless another thread has.
     #[cold]
     pub(crate) fn demote(&self, channel: &Channel, closed: &Arc<Heavy>, guard: &Guard) {
+        // First, because a fence cannot find the log afterwards, and a stalled pusher may not have rung.
+        closed.ring_readers();
         // The log's floor went with its open slot. No fence was later than this.
         if channel.make_light(closed, self.timeline.settled(), guard) {
             self.heavy_count.now.fetch_sub(1, Relaxed);

@@ -152,16 +152,7 @@ impl Reader {
     /// Takes what pushers have left in the inbox.
     pub(super) fn open_inbox(&mut self, guard: &Guard) {
         let Some(inbox) = self.inbox.as_ref().map(|inbox| Arc::clone(&inbox.0)) else { return };
-        let first = self.unread.arrived.len();
         let is_whole = self.collect(&inbox) & (inbox.take_loss() == 0);
-        if !self.sources.all.is_empty() {
-            // A notice can mean that the log has closed, and that whoever closed it has yet to ring.
-            for entry in &self.unread.arrived[first..] {
-                if let Some(Following::Channel(named)) = self.subscriptions.get(entry.key.token as usize) {
-                    named.source().inspect(|&source| self.sources.rang(source));
-                }
-            }
-        }
         for entry in inbox.promoted.get().into_iter().flat_map(|promoted| promoted.iter()) {
             let token = Token(*entry.key() as usize);
             // Before striking it off, so that the log is never unawaited, and after, for a later promotion.
