@@ -9,7 +9,7 @@ use crate::engine::name::Label;
 use crate::engine::park::Deadline;
 use crate::engine::patterns::Pattern;
 use crate::engine::polled::{Messages, Piece};
-use crate::engine::{ChannelHandle, Event, Gap, Message, Name, Origin, Polled, Timestamp, Token, Topic};
+use crate::engine::{ChannelHandle, Event, Gap, Message, NOW, Name, Origin, Polled, Timestamp, Token, Topic};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -140,7 +140,12 @@ impl Reader {
     /// A poll of a pattern is the first events of a new reader.
     pub(crate) fn poll_pattern(mut self, glob: &[u8], since: Timestamp, limit: usize, timeout: Duration) -> Polled {
         // Like a poll of a channel, it counts as a subscriber only if it may wait.
-        self.add_pattern(glob, since, usize::from(!timeout.is_zero()), None);
+        let token = self.add_pattern(glob, since, usize::from(!timeout.is_zero()), None);
+        // `NOW` is no cursor to hand back: it would skip whatever comes before the next poll.
+        let since = match &self.subscriptions[token.0] {
+            Following::Pattern(followed) if since == NOW => followed.delivered,
+            _ => since,
+        };
         let (mut deadline, mut polled) = (Deadline::new(Some(timeout)), Polled::nothing(0, None));
         let mut count = 0;
         loop {
