@@ -100,11 +100,7 @@ impl Shared {
         // In this order, because a reader joins the roster before it strikes off what told it to.
         heavy.matches.is_introducing(heavy)
             || channel.readers.iter(guard).any(|seat| seat.inbox.awaits_log(seat.key))
-            || {
-                // The skip lists' loads do not order the ones below, on ARM.
-                super::sync::fence(Acquire);
-                heavy.readers.any(&|watcher| watcher.position.load(Acquire) < sequence)
-            }
+            || heavy.readers.any(&|watcher| watcher.position.load(Acquire) < sequence)
             || channel.has_callback_before(sequence)
     }
 

@@ -1,6 +1,9 @@
 //! The safe subset of `crossbeam-skiplist`: keys are never replaced, and there are no ranges.
+//!
+//! The skip list's loads are only consume-ordered, so on ARM a later load could overtake a search. A caller
+//! that misses an entry must see all that was done before its removal, so every search ends in a fence.
 
-use super::Opaque;
+use super::{Acquire, MODEL_CHECKING, Opaque, fence};
 use crossbeam_skiplist::{SkipMap, map::Entry};
 use std::ops::Bound;
 
@@ -16,6 +19,17 @@ impl<K, V> Default for OrderedMap<K, V> {
 }
 
 impl<K: Ord + Send + 'static, V: Send + 'static> OrderedMap<K, V> {
+    #[inline(always)]
+    fn search<'a, T>(&'a self, search: impl FnOnce(&'a SkipMap<K, V>) -> T) -> T {
+        self.opaque.touch();
+        let found = search(&self.entries);
+        // For loom, the touch has done this.
+        if !MODEL_CHECKING {
+            fence(Acquire);
+        }
+        found
+    }
+
     /// Adds an entry, unless the key is present.
     pub(crate) fn insert(&self, key: K, value: V) {
         self.opaque.touch();
@@ -29,31 +43,23 @@ impl<K: Ord + Send + 'static, V: Send + 'static> OrderedMap<K, V> {
     }
 
     pub(crate) fn contains(&self, key: &K) -> bool {
-        self.opaque.touch();
-        self.entries.contains_key(key)
+        self.search(|entries| entries.contains_key(key))
     }
 
     pub(crate) fn at_or_after(&self, key: &K) -> Option<Entry<'_, K, V>> {
-        self.opaque.touch();
-        self.entries.lower_bound(Bound::Included(key))
+        self.search(|entries| entries.lower_bound(Bound::Included(key)))
     }
 
     /// The entries in order. Of those that come or go meanwhile, it may show some.
     pub(crate) fn iter(&self) -> impl Iterator<Item = Entry<'_, K, V>> {
-        self.opaque.touch();
-        std::iter::successors(self.entries.front(), |entry| {
-            self.opaque.touch();
-            entry.next()
-        })
+        std::iter::successors(self.search(SkipMap::front), |entry| self.search(|_| entry.next()))
     }
 
     pub(crate) fn get(&self, key: &K) -> Option<Entry<'_, K, V>> {
-        self.opaque.touch();
-        self.entries.get(key)
+        self.search(|entries| entries.get(key))
     }
 
     pub(crate) fn at_or_before(&self, key: &K) -> Option<Entry<'_, K, V>> {
-        self.opaque.touch();
-        self.entries.upper_bound(Bound::Included(key))
+        self.search(|entries| entries.upper_bound(Bound::Included(key)))
     }
 }
