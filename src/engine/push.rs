@@ -145,7 +145,9 @@ impl Shared {
         let mut bytes = Light::size(name, payload.len());
         if !(self.light.takes(bytes) && stays_light(&chain)) {
             drop(pusher);
-            return self.promote(channel, guard).map(|()| Step::AGAIN);
+            // A push that fails must not leave a new, empty channel behind: nothing else would retire it.
+            self.promote(channel, guard).inspect_err(|_| self.retire_one(channel, guard))?;
+            return Ok(Step::AGAIN);
         }
         if COUNT {
             // Before the append, or a subscriber could get the message and leave without being counted.
@@ -154,8 +156,10 @@ impl Shared {
         let (mut stamps, local) = (self.timeline.stamps(pusher.stripe(), 1), pusher.local());
         let (writer, pool) = (&mut local.writer, &self.pool);
         let chunk_before = writer.as_ref().map(|writer| writer.chunk.start);
-        let appended =
-            self.light.append(writer, pool, channel, &mut chain, &mut stamps, (mark, payload), guard, stays_light)?;
+        let appended = self
+            .light
+            .append(writer, pool, channel, &mut chain, &mut stamps, (mark, payload), guard, stays_light)
+            .inspect_err(|_| self.retire_one(channel, guard))?;
         let Some(message @ (link, timestamp)) = appended else { return Ok(Step::AGAIN) };
         stamps.finish(timestamp);
         receipt.timestamp = timestamp;
