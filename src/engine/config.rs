@@ -1,3 +1,4 @@
+use super::sync::MODEL_CHECKING;
 use super::{Clock, Error, Limit, Name, Result, Topic};
 use std::{sync::Arc, time::Duration};
 
@@ -35,7 +36,7 @@ impl Default for Config {
 }
 
 /// What the largest message leaves of `max_memory`, for its channel and its segment's header.
-const ROOM_BESIDE_A_MESSAGE: usize = 8 << 10;
+const ROOM_BESIDE_A_MESSAGE: usize = if MODEL_CHECKING { 0 } else { 8 << 10 };
 
 impl Config {
     pub(crate) fn validate(&self) -> Result<()> {

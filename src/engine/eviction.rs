@@ -66,7 +66,7 @@ impl Shared {
             let head = heavy.log.head();
             let end = head.end();
             if !head.is_stub() && end.last > latest {
-                goal = (goal - FREED_PER_SKIP).max(limit - limit / 16);
+                goal = goal.saturating_sub(FREED_PER_SKIP).max(limit - limit / 16);
                 rank = found - 1;
             } else if !self.trim(&heavy, &head, &end, &self.counters.evicted)
                 && (head.is_stub() || head.end() == end && end.is_open())

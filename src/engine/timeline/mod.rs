@@ -114,7 +114,8 @@ impl Timeline {
         };
         // Above `OLDEST`, whatever the clock says.
         timeline.raise(timeline.clock().max(tick));
-        if timeline.can_run_ahead() {
+        // Loom must see the same steps in every run.
+        if timeline.can_run_ahead() && !MODEL_CHECKING {
             timeline.raise(timeline.after(ENDED_AT.load(SeqCst)));
         }
         timeline
