@@ -28,32 +28,28 @@ fn append_against_a_batch() {
     });
 }
 
-/// Only a batch's timestamps run ahead of the clock, into those that another pusher would take.
-#[test]
-fn two_pushers_never_share_a_timestamp() {
-    model(&[Light, Coarse], 2, |world| {
-        ["a", "b"].into_iter().for_each(|name| world.promote(name));
-        let pusher = world.pusher(&["b", "b"]);
-        world.engine.push_batch("a", &["1", "2", "3", "4"]).unwrap();
-        let other = pusher.join().unwrap();
-        let batch = world.poll("a", OLDEST).0;
-        assert!(batch.len() == 4 && other[0] < other[1]);
-        assert!(in_order(other).iter().all(|message| !batch.contains(message)));
-    });
+/// With the floor ahead of the clock, both want the timestamp just after it.
+fn push_to_two_channels_at_once(world: &World) {
+    let timeline = &world.engine.shared().timeline;
+    let floor = timeline.latest() + 1000;
+    timeline.raise(floor);
+    let pusher = world.pusher(&["b"]);
+    let (own, other) = (world.push("a"), pusher.join().unwrap()[0]);
+    assert!(own != other && own.min(other) > floor);
+    assert!(world.push("c") > own.max(other));
 }
 
-/// Here every stripe but the first has the same lane.
+#[test]
+fn two_pushers_never_share_a_timestamp() {
+    model(&[Light, Heavy, Coarse], 2, push_to_two_channels_at_once);
+}
+
 #[test]
 fn two_pushers_in_one_lane_never_share_a_timestamp() {
     model(&[Light], 2, |world| {
-        let shared = world.engine.shared();
-        // With the floor ahead of the clock, both want the same timestamp.
-        let floor = shared.timeline.latest() + 1000;
-        shared.timeline.raise(floor);
-        let _first_stripe = shared.pushers.announce(u64::MAX);
-        let pusher = world.pusher(&["b"]);
-        let (own, other) = (world.push("a"), pusher.join().unwrap()[0]);
-        assert!(own != other && own.min(other) > floor);
+        // Under loom, all the other stripes have the same lane.
+        let _first_stripe = world.engine.shared().pushers.announce(u64::MAX);
+        push_to_two_channels_at_once(world);
     });
 }
 

@@ -48,6 +48,20 @@ fn append_against_the_engines_cursor() {
     });
 }
 
+/// The pusher reads the clock while the channel is light, and appends when it is light again.
+#[test]
+fn a_fence_outlasts_the_log_that_it_was_in() {
+    model(&[Light], 2, |world| {
+        let (_handle, shared) = (world.engine.channel("a").unwrap(), world.engine.shared());
+        append_against(world, "a".into(), || {
+            world.promote("a");
+            let taken = world.poll("a", OLDEST);
+            shared.history.scheduled().for_each(|(_, heavy)| shared.close_log(&heavy, &shared.counters.expired));
+            taken
+        });
+    });
+}
+
 #[test]
 fn creation_against_a_poll_of_a_pattern() {
     model(&[Light, Heavy], 2, |world| append_against(world, everything(), || world.poll(everything(), OLDEST)));

@@ -18,7 +18,7 @@ fn append_against_eviction(world: &World, payload: &'static str) {
 
 #[test]
 fn a_light_append_against_eviction() {
-    model(&[Full], 2, |world| append_against_eviction(world, "small"));
+    model(&[Full], 1, |world| append_against_eviction(world, "small"));
 }
 
 #[test]
@@ -43,6 +43,50 @@ fn promotion_against_eviction() {
 
 fn evictor(world: &World) -> JoinHandle<()> {
     world.thread(if world.is_heavy("a") { World::evict_segment } else { World::evict_chunk })
+}
+
+/// The same race as with the whole of eviction above, searched more deeply.
+#[test]
+fn append_against_the_eviction_of_its_channels_last_message() {
+    model(&[Light, Heavy], 2, |world| {
+        let zero = world.push("a");
+        let evictor = evictor(world);
+        let one = world.push("a");
+        evictor.join().unwrap();
+        assert_exact(&world.poll("a", OLDEST).0, &[zero, one]);
+        assert_exact(&world.poll("a", zero).0, &[one]);
+        world.assert_nothing_remains();
+    });
+}
+
+/// The segment that the reader's own links to may be gone when it gets there.
+#[test]
+fn two_trims_overtake_a_reader() {
+    model(&[Heavy], 2, |world| {
+        let mut reader = world.reader(&["a".into()], NOW);
+        let pushed = ["a"; 5].map(|channel| world.push(channel));
+        let mut seen = Vec::from_iter(reader.try_recv(1).iter().map(Seen::from));
+        let evictor = world.thread(|world| (0..2).for_each(|_| world.evict_segment()));
+        seen.extend(drain(&mut reader));
+        evictor.join().unwrap();
+        assert_exact(&seen, &pushed);
+    });
+}
+
+/// The message expires, and its channel retires, before its pusher has left the notice.
+#[test]
+fn expiry_overtakes_a_pusher_that_owes_a_pattern_its_notice() {
+    model(&[Light], 2, |world| {
+        let mut reader = world.reader(&[everything()], NOW);
+        let pusher = world.pusher(&["a"]);
+        world.let_everything_age();
+        world.engine.expire();
+        let cursor = world.engine.latest();
+        let seen = drain_until(&mut reader, cursor);
+        let mut pushed = pusher.join().unwrap();
+        pushed.retain(|&pushed| pushed <= cursor);
+        assert_no_silent_loss(&seen, &pushed);
+    });
 }
 
 #[test]
