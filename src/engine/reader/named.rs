@@ -108,12 +108,10 @@ impl Reader {
     /// Looks at the channel itself. It notes what is lost, and follows the log if there is one. Otherwise it
     /// takes the unread messages that are later than `known`.
     pub(super) fn look_at_channel(&mut self, token: Token, known: Timestamp, guard: &Guard) {
-        match self.subscriptions.get(token.0) {
-            Some(Following::Channel(named)) => match named.source() {
-                Some(source) => self.sources.rang(source),
-                None => self.read_channel(token, known, Cursor::at(named.sequence, named.previous), guard),
-            },
-            _ => {}
+        let Some(Following::Channel(named)) = self.subscriptions.get(token.0) else { return };
+        match named.source() {
+            Some(source) => self.sources.rang(source),
+            None => self.read_channel(token, known, Cursor::at(named.sequence, named.previous), guard),
         }
     }
 
