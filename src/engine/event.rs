@@ -52,7 +52,7 @@ pub struct Message<'a> {
 /// Notice that messages were lost, or that the engine cannot prove that none were.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gap {
-    /// The cursor just past the loss. A gap that names no channel has its pattern's cursor before the loss.
+    /// The channel's cursor just past the loss. For a pattern, it is the pattern's cursor before the loss.
     pub timestamp: Timestamp,
     /// How many messages are missing, where that is known.
     pub missed: Option<u64>,

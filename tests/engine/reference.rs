@@ -204,7 +204,8 @@ impl Stream {
                 assert!(missed > 0 || std::mem::take(&mut self.may_doubt), "false gap for {:?}", self.topic);
                 assert!(gap.missed.is_none_or(|told| told == missed as u64 && told > 0), "{gap:?}, not {missed}");
             }
-            (Seen::Gap(_), Wanted::Pattern(_)) => {
+            (Seen::Gap(gap), Wanted::Pattern(_)) => {
+                assert!(model.after(gap.timestamp) <= self.delivered, "resuming from the gap would skip messages");
                 // A pattern cannot tell whether what has left would have matched.
                 let any_lost = (self.delivered..model.messages.len()).any(|number| self.may_lose(model, number));
                 assert!(any_lost || self.may_doubt, "false gap for {:?}", self.topic);

@@ -1,6 +1,7 @@
 //! A lock-free set of addresses, found by hash.
 //!
-//! It is many small open-addressing arrays, so that rebuilding one takes microseconds. A slot goes from
+//! It is many small open-addressing arrays, so that rebuilding one takes microseconds. A probe reads a
+//! bucket of slots at a time, which is one cache line and has no branch to mispredict. A slot goes from
 //! empty to filled to deleted, and never back. Two threads that insert the same thing therefore meet
 //! at the same empty slot.
 //!
@@ -8,6 +9,7 @@
 //! ones takes the array's place. A writer that meets a frozen slot does the whole rebuild itself, so it
 //! waits for nobody. Lookups take no notice of freezing.
 
+use crate::engine::roster::set_bits;
 use crate::engine::sync::{AtomicU64, CopyOnWrite, MODEL_CHECKING, Relaxed, SeqCst};
 use crate::engine::sys::prefetch_shared;
 use crossbeam_epoch::Guard;
@@ -18,6 +20,7 @@ const TAG: u64 = (1 << TAG_BITS) - 1;
 const FROZEN: u64 = 1 << TAG_BITS;
 const EMPTY: u64 = 0;
 const DELETED: u64 = 1;
+const WIDTH: usize = if MODEL_CHECKING { 2 } else { 8 };
 const LEAST_SLOTS: usize = if MODEL_CHECKING { 2 } else { 16 };
 const ONE_DELETED: u64 = 1 << 32;
 
@@ -26,9 +29,42 @@ pub(super) struct Table {
 }
 
 struct Shard {
-    slots: Box<[AtomicU64]>,
+    buckets: Box<[Bucket]>,
     /// `deleted:32 inserted:32`. They only decide when to rebuild, so a race may lose a count.
     counts: AtomicU64,
+}
+
+/// Its slots are filled in order.
+#[derive(Default)]
+#[repr(align(64))]
+struct Bucket([AtomicU64; WIDTH]);
+
+/// What a bucket had a moment ago.
+struct Look([u64; WIDTH]);
+
+impl Bucket {
+    #[inline(always)]
+    fn look(&self) -> Look {
+        Look(std::array::from_fn(|index| self.0[index].load(SeqCst)))
+    }
+}
+
+impl Look {
+    #[inline(always)]
+    fn positions(&self, test: impl Fn(u64) -> bool) -> impl Iterator<Item = usize> {
+        set_bits((0..WIDTH).fold(0, |bits, index| bits | u64::from(test(self.0[index] & !FROZEN)) << index))
+    }
+
+    #[inline(always)]
+    fn candidates(&self, hash: u64) -> impl Iterator<Item = usize> {
+        self.positions(move |slot| (slot ^ hash) & TAG == 0).filter_map(|index| address(self.0[index % WIDTH]))
+    }
+
+    /// If so, a probe goes on to the next bucket.
+    #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.0[WIDTH - 1] & !FROZEN != EMPTY
+    }
 }
 
 /// Whether a slot can hold `address`. Linux gives out higher ones only to a program that asks.
@@ -48,14 +84,46 @@ fn filled(hash: u64, address: usize) -> u64 {
 impl Shard {
     #[inline(always)]
     fn home(&self, hash: u64) -> usize {
-        (((hash & TAG) * self.slots.len() as u64) >> TAG_BITS) as usize
+        (((hash & TAG) * self.buckets.len() as u64) >> TAG_BITS) as usize
     }
 
-    /// Every slot once, from the hash's own on.
+    /// Every bucket once, from the hash's own on.
     #[inline(always)]
-    fn probe(&self, hash: u64) -> impl Iterator<Item = &AtomicU64> {
-        let (before, after) = self.slots.split_at(self.home(hash));
+    fn probe(&self, hash: u64) -> impl Iterator<Item = &Bucket> {
+        let (before, after) = self.buckets.split_at(self.home(hash));
         after.iter().chain(before)
+    }
+
+    /// See [`Table::insert`]. Fails if the shard is frozen or full.
+    #[inline(always)]
+    fn insert(&self, hash: u64, new: usize, is_same: impl Fn(usize) -> bool, prepare: impl Fn()) -> Option<usize> {
+        for bucket in self.probe(hash) {
+            loop {
+                let look = bucket.look();
+                if let Some(same) = look.candidates(hash).find(|&other| is_same(other)) {
+                    return Some(same);
+                }
+                let Some(empty) = look.positions(|slot| slot == EMPTY).next() else { break };
+                if look.0[empty] == FROZEN {
+                    return None;
+                }
+                prepare();
+                if bucket.0[empty].compare_exchange(EMPTY, filled(hash, new), SeqCst, SeqCst).is_ok() {
+                    self.count(1);
+                    return Some(new);
+                }
+            }
+        }
+        None
+    }
+
+    fn slots(&self) -> impl Iterator<Item = &AtomicU64> {
+        self.buckets.iter().flat_map(|bucket| &bucket.0)
+    }
+
+    #[inline(always)]
+    fn capacity(&self) -> usize {
+        self.buckets.len() * WIDTH
     }
 
     #[inline(always)]
@@ -82,20 +150,17 @@ impl Table {
     #[inline(always)]
     pub(super) fn prefetch(&self, hash: u64, guard: &Guard) {
         if let Some(shard) = self.shards[self.index(hash)].peek(guard) {
-            prefetch_shared(shard.slots.as_ptr().wrapping_add(shard.home(hash)).addr());
+            prefetch_shared(shard.buckets.as_ptr().wrapping_add(shard.home(hash)).addr());
         }
     }
 
     /// Shows `visit` the addresses that may have `hash`, until it returns something.
     #[inline(always)]
     pub(super) fn find<T>(&self, hash: u64, guard: &Guard, mut visit: impl FnMut(usize) -> Option<T>) -> Option<T> {
-        for slot in self.shards[self.index(hash)].peek(guard)?.probe(hash) {
-            let slot = slot.load(SeqCst);
-            if slot & !FROZEN == EMPTY {
-                break;
-            }
-            if let Some(found) = address(slot).filter(|_| (slot ^ hash) & TAG == 0).and_then(&mut visit) {
-                return Some(found);
+        for look in self.shards[self.index(hash)].peek(guard)?.probe(hash).map(Bucket::look) {
+            let found = look.candidates(hash).find_map(&mut visit);
+            if found.is_some() || !look.is_full() {
+                return found;
             }
         }
         None
@@ -114,35 +179,20 @@ impl Table {
         let index = self.index(hash);
         loop {
             let shard = self.shards[index].peek(guard);
-            let has_room = |shard: &&Shard| (shard.counts.load(Relaxed) as u32 as usize) < shard.slots.len() * 3 / 4;
-            'probe: for (shard, slot) in
-                shard.filter(has_room).iter().flat_map(|it| it.probe(hash).map(move |slot| (it, slot)))
-            {
-                let mut seen = slot.load(SeqCst);
-                if seen == EMPTY {
-                    prepare();
-                    let Err(other) = slot.compare_exchange(EMPTY, filled(hash, new), SeqCst, SeqCst) else {
-                        shard.count(1);
-                        return new;
-                    };
-                    seen = other;
-                }
-                if seen & FROZEN != 0 {
-                    break 'probe;
-                }
-                if let Some(same) = address(seen).filter(|&other| (seen ^ hash) & TAG == 0 && is_same(other)) {
-                    return same;
-                }
+            let has_room = |shard: &&Shard| (shard.counts.load(Relaxed) as u32 as usize) < shard.capacity() * 3 / 4;
+            if let Some(found) = shard.filter(has_room).and_then(|shard| shard.insert(hash, new, &is_same, &prepare)) {
+                return found;
             }
             self.rebuild(index, shard, 1, guard);
         }
     }
 
     /// When this returns, no lookup that starts later finds `address`.
-    pub(super) fn remove(&self, hash: u64, address: usize, guard: &Guard) {
+    pub(super) fn remove<'g>(&'g self, hash: u64, address: usize, guard: &'g Guard) {
         let (index, entry) = (self.index(hash), filled(hash, address));
         while let Some(shard) = self.shards[index].peek(guard) {
-            let Some(slot) = shard.probe(hash).find(|slot| slot.load(SeqCst) & !FROZEN == entry) else { return };
+            let in_bucket = |bucket: &'g Bucket| bucket.look().positions(|slot| slot == entry).next().map(|at| &bucket.0[at]);
+            let Some(slot) = shard.probe(hash).find_map(in_bucket) else { return };
             if slot.compare_exchange(entry, DELETED, SeqCst, SeqCst).is_ok() {
                 shard.count(ONE_DELETED);
                 return;
@@ -154,9 +204,8 @@ impl Table {
     /// Replaces `old` with a copy that has room for at least `more`, unless another thread does first.
     #[cold]
     fn rebuild(&self, index: usize, old: Option<&Shard>, more: usize, guard: &Guard) {
-        let old_slots = old.map_or(&[][..], |old| &old.slots);
-        let (mut entries, mut len) = (vec![0; old_slots.len()], 0);
-        for slot in old_slots {
+        let (mut entries, mut len) = (vec![0; old.map_or(0, Shard::capacity)], 0);
+        for slot in old.into_iter().flat_map(Shard::slots) {
             // A deleted slot never changes again.
             let entry = if slot.load(SeqCst) == DELETED { DELETED } else { slot.fetch_or(FROZEN, SeqCst) & !FROZEN };
             entries[len] = entry;
@@ -166,10 +215,16 @@ impl Table {
         let new = (entries.len() + more > 0).then(|| {
             // Shards differ in size, or they would all be rebuilt at the same moment.
             let len = LEAST_SLOTS.max((entries.len() + more) * (32 + index % 16) / 16);
-            let slots = (0..len).map(|_| AtomicU64::new(EMPTY)).collect();
-            let new = Shard { slots, counts: AtomicU64::new(entries.len() as u64) };
+            let buckets = (0..len.div_ceil(WIDTH)).map(|_| Bucket::default()).collect();
+            let new = Shard { buckets, counts: AtomicU64::new(entries.len() as u64) };
+            let mut used = vec![0u8; new.buckets.len()];
             for &entry in &entries {
-                new.probe(entry).find(|slot| slot.load(Relaxed) == EMPTY).inspect(|slot| slot.store(entry, Relaxed));
+                let mut bucket = new.home(entry);
+                while usize::from(used[bucket]) == WIDTH {
+                    bucket = (bucket + 1) % used.len();
+                }
+                new.buckets[bucket].0[usize::from(used[bucket])].store(entry, Relaxed);
+                used[bucket] += 1;
             }
             new
         });
@@ -180,7 +235,7 @@ impl Table {
     pub(super) fn shrink(&self) {
         for (index, shard) in self.shards.iter().enumerate().filter(|(_, shard)| !shard.is_empty()) {
             let guard = &crossbeam_epoch::pin();
-            let is_sparse = |shard: &&Shard| shard.len() == 0 || LEAST_SLOTS.max(8 * shard.len()) < shard.slots.len();
+            let is_sparse = |shard: &&Shard| shard.len() == 0 || LEAST_SLOTS.max(8 * shard.len()) < shard.capacity();
             if let Some(shard) = shard.peek(guard).filter(is_sparse) {
                 self.rebuild(index, Some(shard), 0, guard);
             }
@@ -191,7 +246,7 @@ impl Table {
     pub(super) fn for_each(&self, mut visit: impl FnMut(usize, &Guard)) {
         for shard in self.shards.iter().filter(|shard| !shard.is_empty()) {
             let guard = &crossbeam_epoch::pin();
-            let slots = shard.peek(guard).into_iter().flat_map(|shard| &shard.slots);
+            let slots = shard.peek(guard).into_iter().flat_map(Shard::slots);
             slots.filter_map(|slot| address(slot.load(SeqCst))).for_each(|address| visit(address, guard));
         }
     }
