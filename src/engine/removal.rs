@@ -39,9 +39,10 @@ impl Shared {
         }
         let (announced, guard) = (self.pushers.announced().collect::<Vec<_>>(), &crossbeam_epoch::pin());
         let (mut retired, mut gone, mut freed) = (self.directory.retired(&self.counters.retired, guard), 0, 0);
-        // Once for all, or each channel that retires would do it.
-        self.timeline.raise(chunk.last().min(until));
-        self.directory.tombstones.expect(chunk.last().min(until), guard);
+        // One time for all, or each message would write its own to these.
+        let last = chunk.last().min(until);
+        self.timeline.raise(last);
+        self.directory.tombstones.expect(last, guard);
         for (links, hashes) in links.chunks(GROUP).zip(hashes.chunks(GROUP)) {
             hashes.iter().for_each(|&hash| self.directory.tombstones.prefetch(hash, guard));
             for ((&link, &hash), likely) in links.iter().zip(hashes).zip(self.directory.prefetch(hashes, guard)) {
@@ -49,7 +50,7 @@ impl Shared {
                 let found = likely
                     .and_then(|it| it.open_as(stored.name, guard))
                     .or_else(|| self.directory.find(stored.name, hash, guard));
-                if let Some(channel) = self.lose(&stored, found, announced.contains(&hash), guard) {
+                if let Some(channel) = self.lose(&stored, last, found, announced.contains(&hash), guard) {
                     let sequence = channel.gone().extend(stored.sequence);
                     gone += channel.note_gone(Gone { time: stored.message.timestamp, sequence });
                     freed += self.retire(channel, hash, &mut retired, guard);
@@ -68,11 +69,13 @@ impl Shared {
         }
     }
 
-    /// Tells the patterns that a message is leaving. Returns its channel, unless that has it elsewhere or is gone.
+    /// Tells the patterns that a message is leaving, with others up to `last`.
+    /// Returns its channel, unless that has it elsewhere or is gone.
     #[inline(always)]
     fn lose<'g>(
         &self,
         stored: &Stored<'_>,
+        last: Timestamp,
         found: Option<(&'g Channel, Head<'g>)>,
         is_announced: bool,
         guard: &'g Guard,
@@ -85,7 +88,7 @@ impl Shared {
             }
             return None;
         }
-        self.patterns.losses.note(name, timestamp);
+        self.patterns.losses.note(name, last);
         if is_announced {
             // A stalled pusher may owe notices of this channel's messages, which no fence will find now.
             self.patterns.matching(name, guard, |pattern| pattern.inbox.report_loss(timestamp));
