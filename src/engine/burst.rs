@@ -25,7 +25,7 @@ impl Engine {
         outcomes
     }
 
-    /// `done` also gets the bytes that a push counts for in eviction. It runs while the thread is pinned.
+    /// `done` also gets the bytes that a push counts for in eviction. It may run while the thread is pinned.
     #[inline]
     pub(crate) fn push_each_counted<P: AsRef<[u8]>>(
         &self,
@@ -34,10 +34,10 @@ impl Engine {
     ) {
         let (shared, mut hashes) = (self.shared(), [0; GROUP]);
         for pushes in pushes.chunks(GROUP) {
-            let (guard, hashes) = (&mut crossbeam_epoch::pin(), &mut hashes[..pushes.len()]);
+            let (guard, hashes) = (&mut None, &mut hashes[..pushes.len()]);
             hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = shared.directory.hash(push.channel));
             if pushes.len() > 1 {
-                shared.prefetch(hashes, guard);
+                shared.prefetch(hashes, guard.insert(crossbeam_epoch::pin()));
             }
             for (push, &hash) in pushes.iter().zip(&*hashes) {
                 done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, guard));

@@ -1,6 +1,6 @@
 //! A channel that has been looked up once.
 
-use super::channel::{Channel, Held};
+use super::channel::Held;
 use super::push::Target;
 use super::{Engine, Name, Receipt, Result, Timestamp};
 
@@ -21,7 +21,7 @@ impl ChannelHandle {
     }
 
     #[inline(always)]
-    pub(crate) fn channel(&self) -> &Channel {
+    pub(crate) fn channel(&self) -> &Held {
         self.held.as_ref().expect("it is held until it is dropped")
     }
 
@@ -55,7 +55,7 @@ impl ChannelHandle {
 
     /// See [`Engine::push_batch`].
     pub fn push_batch(&self, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
-        Ok(self.engine.push_many(Target::Held(self.channel()), self.hash, 0, payloads, &mut crossbeam_epoch::pin())?.0)
+        Ok(self.engine.push_many(Target::Held(self.channel()), self.hash, 0, payloads, &mut None)?.0)
     }
 }
 

@@ -160,13 +160,7 @@ impl Engine {
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
     ) -> Result<(Receipt, usize)> {
-        self.push_many(
-            Target::Named(name),
-            self.shared().directory.hash(name),
-            mark,
-            payloads,
-            &mut crossbeam_epoch::pin(),
-        )
+        self.push_many(Target::Named(name), self.shared().directory.hash(name), mark, payloads, &mut None)
     }
 
     #[inline]
@@ -176,7 +170,7 @@ impl Engine {
         hash: u64,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
-        guard: &mut crossbeam_epoch::Guard,
+        guard: &mut Option<crossbeam_epoch::Guard>,
     ) -> Result<(Receipt, usize)> {
         if payloads.is_empty() {
             let name = match target {
@@ -207,7 +201,7 @@ impl Engine {
     }
 
     /// A time that no push which has returned exceeds, on any channel. Unlike [`cursor`](Self::cursor),
-    /// it is not exact.
+    /// it is no cursor: a push that is under way, or that starts within a tick, may get an earlier timestamp.
     pub fn latest(&self) -> Timestamp {
         self.shared().timeline.latest()
     }

@@ -53,11 +53,13 @@ impl Shared {
             let Some((log, segments)) = self.copy(&chain)? else { continue };
             let due = segments.first().map_or_else(|| self.timeline.floor(), Lease::start);
             let id = self.heavy_count.ids.fetch_add(1, Relaxed);
-            let heavy = Arc::new(Heavy::new(id, channel.name(), log, channel.born.load(SeqCst), due));
+            let born = if chain.end() == 0 { self.timeline.settled() } else { channel.born.load(SeqCst) };
+            let heavy = Arc::new(Heavy::new(id, channel.name(), log, born, due));
             // A fence spoils the swap but not the copy, and fences can come faster than copies are made.
             loop {
                 heavy.log.fence(chain.floor());
                 if channel.make_heavy(&chain, &heavy) {
+                    channel.born.fetch_max(born, SeqCst);
                     self.heavy_count.now.fetch_add(1, Relaxed);
                     self.light.charge(if chain.is_charged() { -(channel.bytes() as isize) } else { 0 });
                     self.refresh(channel, &heavy, guard);
@@ -79,7 +81,7 @@ impl Shared {
         let Some(newest_first) = self.light.newest_first(chain).collect::<Option<Vec<_>>>() else { return Ok(None) };
         let log = Log::new(&self.pool, chain.gone.sequence, chain.gone.previous()).ok_or(Error::OutOfMemory)?;
         let bytes = newest_first.iter().map(|leased| Self::heavy_size(leased.get().message.data)).sum::<usize>();
-        let growth = || Growth { quick: 0, expected_bytes: bytes, max_bytes: self.largest_segment(4 * bytes) };
+        let growth = || Growth { quick: 0, expected_bytes: bytes, max_bytes: self.largest_segment(3 * bytes) };
         let mut segments = Vec::new();
         for message in newest_first.iter().rev().map(|leased| leased.get().message) {
             let (how, stamps) = (

@@ -48,7 +48,7 @@ impl Step {
 /// What is left for when the thread is no longer pinned or announced, because it may take long.
 enum Unfinished {
     Light { listeners: Option<Held>, patterns: Vec<Arc<Pattern>>, message: Option<Leased>, sequence: u64 },
-    Heavy { listeners: Option<Held>, heavy: Arc<Heavy>, appended: Lease, messages: usize },
+    Heavy { listeners: Option<Held>, heavy: Option<Arc<Heavy>>, appended: Lease, messages: usize },
 }
 
 impl Shared {
@@ -56,15 +56,15 @@ impl Shared {
     pub(crate) fn push_named(&self, namespace: Namespace, bytes: &[u8], mark: u8, payload: &[u8]) -> Result<Timestamp> {
         let name = Name { namespace, bytes };
         let hash = self.directory.hash(name);
-        Ok(self.push::<false>(Target::Named(name), hash, mark, &[payload], &mut crossbeam_epoch::pin())?.0.timestamp)
+        Ok(self.push::<false>(Target::Named(name), hash, mark, &[payload], &mut None)?.0.timestamp)
     }
 
     pub(crate) fn push_held(&self, channel: &Channel, hash: u64, mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        Ok(self.push::<false>(Target::Held(channel), hash, mark, &[payload], &mut crossbeam_epoch::pin())?.0.timestamp)
+        Ok(self.push::<false>(Target::Held(channel), hash, mark, &[payload], &mut None)?.0.timestamp)
     }
 
     /// Pushes `payloads`, which is not empty, to the channel whose name has `hash`. Counts receivers only
-    /// if `COUNT`. Returns the stored bytes too.
+    /// if `COUNT`. Returns the stored bytes too. It pins the thread in `guard`, and may leave it pinned for the next.
     #[inline(always)]
     pub(crate) fn push<const COUNT: bool>(
         &self,
@@ -72,7 +72,7 @@ impl Shared {
         hash: u64,
         mark: u8,
         mut payloads: &[impl AsRef<[u8]>],
-        guard: &mut Guard,
+        guard: &mut Option<Guard>,
     ) -> Result<(Receipt, usize)> {
         if let Target::Named(name) = target {
             self.config.check_name(name)?;
@@ -82,7 +82,14 @@ impl Shared {
         }
         let (mut receipt, mut bytes, mut deferred) = (Receipt { timestamp: 0, receivers: 0 }, 0, None);
         let outcome = loop {
-            let step = match self.store::<COUNT>(target, hash, mark, payloads, &mut receipt, guard) {
+            let step = match self.store::<COUNT>(
+                target,
+                hash,
+                mark,
+                payloads,
+                &mut receipt,
+                guard.get_or_insert_with(crossbeam_epoch::pin),
+            ) {
                 Ok(step) => step,
                 Err(error) => break Err(error),
             };
@@ -116,6 +123,9 @@ impl Shared {
         receipt: &mut Receipt,
         guard: &Guard,
     ) -> Result<Step> {
+        if let Target::Named(_) = target {
+            self.directory.prefetch_slot(hash, guard);
+        }
         let mut pusher = self.pushers.announce(hash);
         let (channel, head) = match target {
             Target::Named(name) => self.open(name, hash, Some(&mut pusher), guard)?,
@@ -211,10 +221,12 @@ impl Shared {
             receipt.receivers = channel.subscribers() + heavy.matches.weight();
         }
         let mut stamps = self.timeline.stamps(pusher.stripe(), payloads.len());
-        let growth = || Growth {
-            quick: self.retention() / 4,
-            expected_bytes: 0,
-            max_bytes: self.largest_segment(History::weight(heavy)),
+        let growth = || {
+            // A batch's messages are all equally new, so they may share a segment however little came before.
+            let expected_bytes =
+                payloads.iter().take(8192).map(|payload| Self::heavy_size(payload.as_ref())).sum::<usize>();
+            let max_bytes = self.largest_segment(History::weight(heavy).max(3 * expected_bytes));
+            Growth { quick: self.retention() / 4, expected_bytes, max_bytes }
         };
         let how = Append { pool: &self.pool, growth, mark };
         let (appended, messages) = match heavy.log.append(
@@ -240,12 +252,14 @@ impl Shared {
         let needs_room = self.count_stored(pusher.local(), bytes, timestamp) || appended.began_segment() || rematched;
         pusher.count(messages);
         let listeners = Self::listeners(channel, guard);
-        let has_more = appended.began_segment() || rematched || listeners.is_some() || heavy.matches.has_callbacks();
+        let needs_log = appended.began_segment() || rematched || heavy.matches.has_callbacks();
+        let has_more = needs_log || listeners.is_some();
         if !has_more {
             pusher.local().segment = Some(appended).filter(Lease::is_small);
             return Ok(Step { messages, bytes, needs_room, unfinished: None });
         }
-        let unfinished = Some(Unfinished::Heavy { listeners, heavy: Arc::clone(heavy), appended, messages });
+        let unfinished =
+            Some(Unfinished::Heavy { listeners, heavy: needs_log.then(|| Arc::clone(heavy)), appended, messages });
         Ok(Step { messages, bytes, needs_room, unfinished })
     }
 
@@ -258,7 +272,7 @@ impl Shared {
     /// A segment leaves whole, so it is a small part of its channel's `weight`. Otherwise the segments
     /// that hold the newest quarter of the memory could fill all of it.
     pub(crate) fn largest_segment(&self, weight: usize) -> usize {
-        (weight / 4).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
+        (weight / 3).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
     }
 
     /// A hold on the channel, if it has callbacks or waiters.
@@ -285,11 +299,8 @@ impl Shared {
     }
 
     #[inline(never)]
-    fn finish(&self, unfinished: Unfinished, guard: &mut Guard) {
-        guard.repin_after(|| self.finish_unpinned(unfinished));
-    }
-
-    fn finish_unpinned(&self, unfinished: Unfinished) {
+    fn finish(&self, unfinished: Unfinished, guard: &mut Option<Guard>) {
+        *guard = None;
         let listeners = match unfinished {
             Unfinished::Light { listeners, patterns, message, sequence } => {
                 let fresh = message.as_ref().map(|leased| Fresh { sequence, message: leased.get().message });
@@ -297,14 +308,17 @@ impl Shared {
                 listeners
             }
             Unfinished::Heavy { listeners, heavy, appended, messages } => {
-                if appended.began_segment() {
-                    self.history.add(&heavy, &appended);
-                    self.drop_stub(&heavy);
-                } else if History::has_new_matches(&heavy) {
-                    self.history.charge(&heavy, 0);
+                match &heavy {
+                    Some(heavy) if appended.began_segment() => {
+                        self.history.add(heavy, &appended);
+                        self.drop_stub(heavy);
+                    }
+                    Some(heavy) if History::has_new_matches(heavy) => self.history.charge(heavy, 0),
+                    _ => {}
                 }
-                let (index, matched) =
-                    (appended.last_appended(), heavy.matches.has_callbacks().then(|| heavy.matches.load()).flatten());
+                let matched =
+                    heavy.filter(|heavy| heavy.matches.has_callbacks()).and_then(|heavy| heavy.matches.load());
+                let index = appended.last_appended();
                 let sequence = appended.first() + index as u64;
                 let fresh = appended.messages(index..index + 1).next().map(|message| Fresh { sequence, message });
                 let patterns = matched.iter().flat_map(|matched| &matched.patterns);

@@ -100,12 +100,9 @@ impl Shared {
         }
     }
 
-    pub(crate) fn hold_again(&self, held: &Channel) -> Held {
-        held.hold(&crossbeam_epoch::pin()).expect("a held channel does not close")
-    }
-
     #[inline]
     pub(crate) fn release(&self, held: Held) {
+        let Err(held) = held.end_unless_last() else { return };
         let guard = &crossbeam_epoch::pin();
         if let Some(channel) = held.end(guard) {
             self.retire_one(channel, guard);

@@ -184,12 +184,13 @@ impl Delivery<'_> {
         while self.left > 0 {
             // A batch cannot be given back, and any call may be the last before the deadline.
             let batch = reader.try_recv(if self.deadline.is_some() { 1 } else { self.left });
-            if batch.is_empty() {
-                reader.release();
-                return Turn::Done;
-            }
             if !batch.iter().all(|event| self.call(handler, event)) {
                 return Turn::Close;
+            }
+            // A message that the reader does not know of has a pusher of its own, who has yet to try the gate.
+            if !reader.knows_of_more() {
+                reader.release();
+                return Turn::Done;
             }
         }
         Turn::Unfinished

@@ -126,7 +126,7 @@ impl Shared {
         announce: impl FnOnce(Subscription),
     ) {
         // The waiter's own hold ends when it fires, which may be at once.
-        let held = self.hold_again(handle.channel());
+        let held = handle.channel().again();
         let channel = &*held;
         let mut cursor = self.start(channel, since);
         let must_wait = !cursor.has_gap() && self.end(channel) == cursor.sequence();

@@ -166,16 +166,21 @@ impl Channel {
     /// we counted ourselves, then either it fails on the head that we disturb, or we fail.
     #[inline]
     pub(crate) fn hold(&self, guard: &Guard) -> Option<Held> {
-        if self.holders.fetch_add(1, SeqCst) > u32::MAX / 2 {
-            // As `Arc` does: only leaking billions of holds gets here.
-            std::process::abort();
-        }
+        self.add_holder();
         loop {
             match self.head(guard) {
                 Head::Closed => return None,
                 Head::Light(chain) if chain.len() == 0 && !self.raise_floor(&chain, chain.floor() + 1) => {}
                 _ => return Some(Held(self.address())),
             }
+        }
+    }
+
+    #[inline]
+    fn add_holder(&self) {
+        if self.holders.fetch_add(1, SeqCst) > u32::MAX / 2 {
+            // As `Arc` does: only leaking billions of holds gets here.
+            std::process::abort();
         }
     }
 
@@ -189,6 +194,19 @@ impl Channel {
 pub(crate) struct Held(usize);
 
 impl Held {
+    #[inline]
+    pub(crate) fn again(&self) -> Self {
+        self.add_holder();
+        Self(self.0)
+    }
+
+    /// Ends the hold, which needs no guard, unless it is the last.
+    #[inline]
+    pub(crate) fn end_unless_last(self) -> Result<(), Self> {
+        let fewer = |holders: u32| Some(holders - 1).filter(|&others| others > 0);
+        self.holders.fetch_update(SeqCst, SeqCst, fewer).map(drop).map_err(|_| self)
+    }
+
     /// Returns the channel if this was the last hold.
     #[inline]
     pub(crate) fn end(self, _: &Guard) -> Option<&Channel> {

@@ -41,6 +41,12 @@ fn record(address: usize, _: &Guard) -> &Channel {
     unsafe { Channel::at(address) }
 }
 
+/// All of its lines at once, if its name is short.
+#[inline(always)]
+fn prefetch_record(address: usize) {
+    [0, 64, size_of::<Channel>() + 15].into_iter().for_each(|offset| prefetch_shared(address + offset));
+}
+
 impl Directory {
     pub(crate) fn new(started: Timestamp, max_memory: usize) -> Self {
         // About a thousand channels to a shard, when they fill the memory.
@@ -68,6 +74,11 @@ impl Directory {
         (hash ^ name.namespace as u64) | 1 << 32
     }
 
+    #[inline(always)]
+    pub(crate) fn prefetch_slot(&self, hash: u64, guard: &Guard) {
+        self.all.prefetch(hash, guard);
+    }
+
     /// Starts fetching up to a [`GROUP`] of channels: first all of their slots, then their records.
     /// Returns what each is likely to be, without reading it.
     #[inline]
@@ -78,16 +89,17 @@ impl Directory {
             .iter_mut()
             .zip(hashes)
             .for_each(|(likely, &hash)| *likely = self.all.find(hash, guard, |it| Some(record(it, guard))));
-        for address in likely.iter().flatten().map(|channel| channel.address()) {
-            [0, 64, size_of::<Channel>() + 15].into_iter().for_each(|offset| prefetch_shared(address + offset));
-        }
+        likely.iter().flatten().for_each(|channel| prefetch_record(channel.address()));
         likely
     }
 
     /// The channel that has the name, and its head, which is not `Closed`.
     #[inline(always)]
     pub(crate) fn find<'g>(&self, name: Name<'_>, hash: u64, guard: &'g Guard) -> Option<(&'g Channel, Head<'g>)> {
-        self.all.find(hash, guard, |address| record(address, guard).open_as(name, guard))
+        self.all.find(hash, guard, |address| {
+            prefetch_record(address);
+            record(address, guard).open_as(name, guard)
+        })
     }
 
     pub(crate) fn get<'g>(&self, name: Name<'_>, guard: &'g Guard) -> Option<&'g Channel> {

@@ -51,6 +51,12 @@ impl Bucket {
 
 impl Look {
     #[inline(always)]
+    fn without_first(mut self, seen: u64) -> Self {
+        self.0[0] = if self.0[0] == seen { DELETED } else { self.0[0] };
+        self
+    }
+
+    #[inline(always)]
     fn positions(&self, test: impl Fn(u64) -> bool) -> impl Iterator<Item = usize> {
         set_bits((0..WIDTH).fold(0, |bits, index| bits | u64::from(test(self.0[index] & !FROZEN)) << index))
     }
@@ -157,7 +163,13 @@ impl Table {
     /// Shows `visit` the addresses that may have `hash`, until it returns something.
     #[inline(always)]
     pub(super) fn find<T>(&self, hash: u64, guard: &Guard, mut visit: impl FnMut(usize) -> Option<T>) -> Option<T> {
-        for look in self.shards[self.index(hash)].peek(guard)?.probe(hash).map(Bucket::look) {
+        for bucket in self.shards[self.index(hash)].peek(guard)?.probe(hash) {
+            // With few channels it is always this one, and the branch is free.
+            let first = bucket.0[0].load(SeqCst);
+            if let Some(found) = address(first).filter(|_| (first ^ hash) & TAG == 0).and_then(&mut visit) {
+                return Some(found);
+            }
+            let look = bucket.look().without_first(first);
             let found = look.candidates(hash).find_map(&mut visit);
             if found.is_some() || !look.is_full() {
                 return found;
@@ -191,7 +203,8 @@ impl Table {
     pub(super) fn remove<'g>(&'g self, hash: u64, address: usize, guard: &'g Guard) {
         let (index, entry) = (self.index(hash), filled(hash, address));
         while let Some(shard) = self.shards[index].peek(guard) {
-            let in_bucket = |bucket: &'g Bucket| bucket.look().positions(|slot| slot == entry).next().map(|at| &bucket.0[at]);
+            let in_bucket =
+                |bucket: &'g Bucket| bucket.look().positions(|slot| slot == entry).next().map(|at| &bucket.0[at]);
             let Some(slot) = shard.probe(hash).find_map(in_bucket) else { return };
             if slot.compare_exchange(entry, DELETED, SeqCst, SeqCst).is_ok() {
                 shard.count(ONE_DELETED);

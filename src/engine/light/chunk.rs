@@ -18,6 +18,7 @@ use crate::engine::pool::{Body, Pool};
 use crate::engine::sync::{Acquire, AtomicBool, AtomicU64, AtomicUsize, Relaxed, Release, SeqCst};
 use crate::engine::sys::{prefetch, prefetch_shared};
 use crate::engine::{Message, Name, Namespace, Timestamp};
+use crossbeam_utils::CachePadded;
 use std::sync::Arc;
 use std::{ptr, slice};
 
@@ -34,6 +35,11 @@ pub(crate) struct Chunk {
     /// Set by the thread that evicts it, so that others go on to the next.
     pub(crate) is_claimed: AtomicBool,
     is_open: AtomicBool,
+    /// Apart from the rest, which readers use for each message while the writer is at work.
+    written: CachePadded<Written>,
+}
+
+struct Written {
     /// Words of published entries.
     used: AtomicUsize,
     /// The earliest and the latest of their timestamps.
@@ -91,16 +97,16 @@ impl Chunk {
     }
 
     pub(crate) fn used(&self) -> usize {
-        self.used.load(Acquire)
+        self.written.used.load(Acquire)
     }
 
     /// `NOW` while it is empty.
     pub(crate) fn first(&self) -> Timestamp {
-        self.first.load(Acquire)
+        self.written.first.load(Acquire)
     }
 
     pub(crate) fn last(&self) -> Timestamp {
-        self.last.load(Acquire)
+        self.written.last.load(Acquire)
     }
 
     #[inline(always)]
@@ -186,9 +192,12 @@ impl Writer {
             released: AtomicUsize::new(0),
             is_claimed: AtomicBool::new(false),
             is_open: AtomicBool::new(true),
-            used: AtomicUsize::new(0),
-            first: AtomicU64::new(Timestamp::MAX),
-            last: AtomicU64::new(0),
+            written: Written {
+                used: AtomicUsize::new(0),
+                first: AtomicU64::new(Timestamp::MAX),
+                last: AtomicU64::new(0),
+            }
+            .into(),
         };
         Some(Self { chunk: Arc::new(chunk), used: 0 })
     }
@@ -252,7 +261,7 @@ impl Writer {
 
     #[inline(always)]
     fn publish(&mut self, words: usize, timestamp: Timestamp) {
-        let Chunk { first, last, used, .. } = &*self.chunk;
+        let Written { first, last, used } = &*self.chunk.written;
         if timestamp < first.load(Relaxed) {
             first.store(timestamp, Release);
         }

@@ -27,7 +27,7 @@ use std::sync::Arc;
 pub(crate) type Link = u64;
 
 /// What a chunk costs beyond its body: its header and its index entry.
-const CHUNK_OVERHEAD: usize = 256;
+const CHUNK_OVERHEAD: usize = size_of::<Chunk>() + 256;
 pub(crate) const NOTICE_BYTES: usize = 8 * NOTICE_WORDS;
 
 pub(crate) struct Light {

@@ -20,6 +20,7 @@ use super::reader::Bell;
 use super::sync::{AtomicBool, AtomicU64, AtomicUsize, CopyOnWrite, OrderedMap, SeqCst, fence};
 use super::{Name, Namespace, Timestamp, glob};
 use crossbeam_epoch::Guard;
+use crossbeam_utils::CachePadded;
 use losses::Losses;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -34,7 +35,8 @@ pub(crate) struct Pattern {
     closed: AtomicBool,
     /// Who reads it, if that is a callback.
     pub(crate) callback: Option<Weak<Callback>>,
-    pub(crate) inbox: Inbox,
+    /// Apart from the glob, which the reader uses for each message while pushers write here.
+    pub(crate) inbox: CachePadded<Inbox>,
     /// Heavy channels that its reader has yet to take up, by id. One whose log closes withdraws
     /// itself, so a reader that has stalled holds on to nothing.
     pub(crate) introduced: OrderedMap<u64, Arc<Heavy>>,
@@ -98,7 +100,7 @@ impl Patterns {
             weight: AtomicUsize::new(weight),
             closed: AtomicBool::new(false),
             callback,
-            inbox: Inbox::new(bell),
+            inbox: Inbox::new(bell).into(),
             introduced: OrderedMap::default(),
         });
         self.len.fetch_add(1, SeqCst);

@@ -228,7 +228,9 @@ impl Reader {
                 count += 1;
             } else {
                 let (shared, horizon) = (self.engine.shared(), scan.map_or(horizon, |first| horizon.min(first - 1)));
-                let Some((source, mut part)) = self.sources.take(shared, limit - count, horizon, rival) else { continue };
+                let Some((source, mut part)) = self.sources.take(shared, limit - count, horizon, rival) else {
+                    continue;
+                };
                 if let Part::Run { run, .. } = &part {
                     (count, bytes) = (count + run.len(), bytes + run.len() * source.cursor.bytes_per_message());
                     self.delivered = source.taken;
@@ -238,7 +240,9 @@ impl Reader {
                         followed.delivered = followed.delivered.max(source.taken);
                     }
                 } else {
-                    if let (Part::LogGap { gap, .. }, Following::Pattern(followed)) = (&mut part, &self.subscriptions[source.owner.token as usize]) {
+                    if let (Part::LogGap { gap, .. }, Following::Pattern(followed)) =
+                        (&mut part, &self.subscriptions[source.owner.token as usize])
+                    {
                         // Resuming from the end of one channel's loss would skip the other channels' messages.
                         gap.timestamp = followed.delivered.max(1);
                     }

@@ -323,6 +323,13 @@ impl Reader {
         is_idle && self.bells.sleep(waker)
     }
 
+    /// Whether the latest receive has left something that it found.
+    pub(crate) fn knows_of_more(&mut self) -> bool {
+        let knows = self.earliest().is_some();
+        self.publish_progress();
+        knows
+    }
+
     /// Lets go of the latest batch's memory, for a reader that will not receive for some time.
     pub fn release(&mut self) {
         self.sources.release(true);
