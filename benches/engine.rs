@@ -12,11 +12,12 @@ use tmq::{Config, Engine, Event, NOW, OLDEST, Topic};
 const PAYLOAD: [u8; 64] = [b'x'; 64];
 
 type Stored = (u64, Box<[u8]>);
+type Channels = HashMap<Vec<u8>, VecDeque<Stored>>;
 
 /// History under one lock: timestamps that increase, and the same limits on age and bytes.
 struct Baseline {
     started: Instant,
-    channels: Mutex<(HashMap<Vec<u8>, VecDeque<Stored>>, usize)>,
+    channels: Mutex<(Channels, usize)>,
 }
 
 impl Baseline {
@@ -155,13 +156,25 @@ fn push(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("push");
     let handle = engine().channel("a").unwrap();
     group.bench_function("handle", |bencher| bencher.iter(|| handle.push(black_box(&PAYLOAD[..]))));
-    let (engine, mut next) = (engine(), 0u64);
-    group.bench_function("new channel", |bencher| {
-        bencher.iter(|| {
-            next += 1;
-            engine.push(&next.to_le_bytes(), PAYLOAD)
+    for (case, forms) in [
+        ("new channel", &[][..]),
+        ("new channel, 10000 idle patterns", &["*.#.*", "reply.*x#*", "?eply.#?x", "[a-r]*#y"]),
+    ] {
+        let (engine, mut next) = (engine(), 0u64);
+        let mut reader = engine.reader();
+        for (number, form) in forms.iter().cycle().take(10_000).enumerate() {
+            reader.subscribe(Topic::pattern(&form.replace('#', &format!("idle{number}"))), NOW).unwrap();
+        }
+        group.bench_function(case, |bencher| {
+            bencher.iter(|| {
+                next += 1;
+                engine.push(
+                    &(u128::from(next) << 48 | u128::from_le_bytes(*b"reply.\0\0\0\0\0\0\0\0\0\0")).to_le_bytes(),
+                    PAYLOAD,
+                )
+            });
         });
-    });
+    }
     for size in [0, 8 << 20] {
         let payload = vec![0; size];
         group.bench_function(BenchmarkId::new("bytes", size), |bencher| bencher.iter(|| handle.push(&payload)));

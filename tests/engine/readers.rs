@@ -119,7 +119,7 @@ fn a_batch_outlives_the_eviction_of_its_messages() {
 fn a_poll_of_a_pattern_pages_through_its_channels_and_waits_for_more() {
     let engine = engine();
     let (mut cursor, mut seen) = (engine.cursor(), Vec::new());
-    let name = |n: usize| format!("{}.{}", ["room", "other"][n % 2], if n % 3 == 0 { 0 } else { n });
+    let name = |n: usize| format!("{}.{}", ["room", "other"][n % 2], if n.is_multiple_of(3) { 0 } else { n });
     (0..5000).for_each(|n| _ = engine.push(&name(n), n.to_string()).unwrap());
     while seen.len() < 2500 {
         let polled = engine.poll(Topic::pattern("room.*"), cursor, 97).unwrap();

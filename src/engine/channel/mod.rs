@@ -18,6 +18,7 @@ use std::alloc::{self, Layout};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
+/// Its 80 bytes have two to spare.
 #[repr(C)]
 pub(crate) struct Channel {
     /// Its newest message, or its heavy log. See [`head`].
