@@ -220,6 +220,19 @@ fn deliver(criterion: &mut Criterion) {
     });
 }
 
+/// The slowest pushes while the directory grows to a million channels, and then turns over at the limit.
+fn slowest_push(_: &mut Criterion) {
+    let engine = engine();
+    let time = |n: u64| {
+        let started = Instant::now();
+        engine.push(&n.to_le_bytes(), PAYLOAD).unwrap();
+        started.elapsed()
+    };
+    let mut times: Vec<_> = (0..4_000_000).map(time).collect();
+    times.sort_unstable();
+    println!("slowest push to a new channel: p99.99 {:?}, most {:?}", times[times.len() - 400], times[times.len() - 1]);
+}
+
 /// The cost for each of them should not grow with their number.
 fn many_subscribers(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("join, receive and leave");
@@ -240,6 +253,6 @@ fn many_subscribers(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_secs(1)).measurement_time(Duration::from_secs(2)).sample_size(20);
-    targets = push_by_name, receive, push, deliver, many_subscribers
+    targets = push_by_name, receive, push, deliver, many_subscribers, slowest_push
 }
 criterion_main!(benches);

@@ -1,4 +1,4 @@
-//! The word on which appends, fences and retirement all compete.
+//! The word on which appends, fences and closing all compete.
 
 use crate::engine::Timestamp;
 
@@ -26,7 +26,7 @@ pub(super) enum Slot {
     Message { delay: u64, offset: usize },
     /// The log goes on in the segment at `address`.
     Link { address: usize },
-    /// The channel has retired.
+    /// The log has ended, and the channel is light again.
     Closed,
 }
 

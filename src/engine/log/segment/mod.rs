@@ -11,9 +11,12 @@
 //! try for a lease. A stalled thread thus holds one body, not every body retired since it stalled.
 #![allow(unsafe_code)]
 
-use super::shape::Shape;
+mod unlinked;
+
+pub(super) use unlinked::Unlinked;
+
 use super::slot::{MAX_DELAY, OFFSET_BITS, Slot};
-use crate::engine::pool::{Body, FULL_WORDS, Pool};
+use crate::engine::pool::{Body, FULL_WORDS};
 use crate::engine::sync::{Acquire, AtomicU64, Relaxed, SeqCst};
 use crate::engine::sys::prefetch;
 use crate::engine::{Message, Timestamp};
@@ -21,7 +24,7 @@ use crossbeam_epoch as epoch;
 use crossbeam_utils::Backoff;
 use std::ops::{Range, RangeInclusive};
 use std::ptr::{self, NonNull};
-use std::{mem, slice, sync::Arc};
+use std::{slice, sync::Arc};
 
 const FIELD_BITS: u32 = OFFSET_BITS + 1;
 const FIELD: u64 = (1 << FIELD_BITS) - 1;
@@ -452,67 +455,5 @@ unsafe fn retire(segment: NonNull<Segment>) {
     unsafe {
         segment.as_ref().body.free();
         epoch::pin().defer_unchecked(move || drop(Arc::from_raw(segment.as_ptr())));
-    }
-}
-
-/// A segment that only its maker can see, with its first message already in it.
-pub(super) struct Unlinked {
-    lease: Lease,
-}
-
-impl Unlinked {
-    /// `message` is `None` for a stub. Fails if there is no memory.
-    pub(super) fn new(shape: Shape, message: Option<(u8, &[u8])>, pool: &Arc<Pool>) -> Option<Self> {
-        let Shape { capacity, room } = shape;
-        let record = message.map_or(0, |(_, payload)| record_words(payload.len()));
-        assert!(record <= room && capacity <= FIELD as usize && message.is_none() == (capacity == 0));
-        let body = Body::new((capacity + 1) * SLOT_WORDS + room, pool)?;
-        // Offsets have few bits, so a segment made for one huge record takes no other.
-        let (reserved, room) = if room < 1 << OFFSET_BITS { (record, room) } else { (0, 0) };
-        let state = AtomicU64::new(ONE_LEASE + reserved as u64);
-        // SAFETY: the body has this many words of slots, and the records follow.
-        let (slots, records) = (body.start.cast(), unsafe { body.start.add((capacity + 1) * SLOT_WORDS) });
-        let bytes_per_message = body.words * 8 / capacity.max(1);
-        let (place, address) = (Place::default(), NonNull::dangling());
-        let segment =
-            Arc::new(Segment { state, room, address, body, place, slots, records, capacity, bytes_per_message });
-        let segment = Arc::into_raw(segment).cast_mut();
-        // SAFETY: header and body are ours alone, and the body is large enough.
-        let lease = unsafe {
-            (*segment).address = NonNull::new_unchecked(segment);
-            let mut lease = Lease { segment: (*segment).address, progress: 0 };
-            for index in 0..=capacity {
-                slots.add(index).write(AtomicU64::new(Slot::Open { floor: 0 }.pack()));
-            }
-            if let Some((mark, payload)) = message {
-                let Record { offset } = lease.write(0, mark, payload);
-                lease.word(0).store(Slot::Message { delay: 0, offset }.pack(), Relaxed);
-                lease.progress = BEGAN + ONE_APPENDED + 1;
-            }
-            lease
-        };
-        Some(Self { lease })
-    }
-
-    /// Puts the segment at `place` and calls `publish`, which says whether it is now in a log.
-    /// If so, the log has a lease, and the caller gets another.
-    pub(super) fn link(
-        self,
-        place: Place,
-        floor: Timestamp,
-        publish: impl FnOnce(*mut Segment) -> bool,
-    ) -> Result<Lease, Self> {
-        let address = self.lease.address();
-        // SAFETY: nobody else can see the segment yet.
-        unsafe { (*address).place = place };
-        if self.lease.is_stub() {
-            self.lease.word(0).store(Slot::Open { floor }.pack(), Relaxed);
-        }
-        let for_the_log = self.lease.clone();
-        if !publish(address) {
-            return Err(self);
-        }
-        mem::forget(for_the_log);
-        Ok(self.lease)
     }
 }
