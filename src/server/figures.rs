@@ -1,7 +1,7 @@
 //! The server's figures. They are gathered when asked for, and cost the loops nothing until then.
 
 use super::DROPPED_LOG_LINES;
-use super::memory_limit::kibibytes;
+use super::config::kibibytes;
 use super::shared::{Counter, Counters, Shared};
 use std::sync::atomic::Ordering::Relaxed;
 

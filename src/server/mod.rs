@@ -8,6 +8,7 @@ mod backlog;
 mod backplane;
 mod census;
 mod client;
+mod config;
 mod connection;
 mod errand;
 mod event_loop;
@@ -23,22 +24,20 @@ mod json;
 mod listener;
 mod liveness;
 mod log_queue;
-mod memory_limit;
-mod options;
 mod poll;
 mod pressure;
 mod protocol;
 mod redis;
 mod shared;
-mod sizing;
 mod tls;
 mod wire;
 
-pub use access::{AccessOptions, Grant, Secret};
-pub use backplane::BackplaneOptions;
+pub use access::Grant;
+pub use config::{
+    AccessOptions, BackplaneOptions, EngineOptions, Options, Secret, ignore_empty_lists, parse_address, parse_duration,
+};
 pub(crate) use log_queue::DROPPED_LOG_LINES;
 pub use log_queue::LogQueue;
-pub use options::{EngineOptions, Options, ignore_empty_lists, parse_address, parse_duration};
 pub use tls::explain_tls_error;
 
 use crate::engine::replica::Replica;
@@ -150,7 +149,7 @@ impl Server {
             size(engine.config().max_memory),
             size(buffer_share * self.threads()),
             size(engine.config().max_message),
-            size(options.max_lag),
+            size(options.max_lag.unwrap_or(64 << 20)),
             max_connections,
             options.max_subscriptions
         )

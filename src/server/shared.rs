@@ -4,11 +4,11 @@ use super::Options;
 use super::access::Access;
 use super::backplane::Backplane;
 use super::census::Inquiry;
+use super::config::Sizes;
 use super::event_loop::DOOR;
 use super::failure::Outcome;
 use super::listener::Arrival;
 use super::pressure::Pressure;
-use super::sizing::{Budget, Sizes};
 use super::tls::Certificate;
 use crate::{Engine, Polled, Receipt};
 use crossbeam_utils::CachePadded;
@@ -50,11 +50,14 @@ impl Shared {
     /// Also returns what each loop is to wait on.
     pub(super) fn new(engine: &Engine, options: Options) -> io::Result<(Self, Vec<mio::Poll>)> {
         let certificate = options.tls_cert.as_deref().zip(options.tls_key.as_deref());
-        let Sizes { threads, buffer_share, max_connections } = Budget::new(&options).sizes(engine.config())?;
+        let Sizes { threads, buffer_share, max_connections } = Sizes::new(&options, engine.config())?;
         let polls = (0..threads).map(|_| mio::Poll::new()).collect::<io::Result<Vec<_>>>()?;
         let door = |poll: &mio::Poll| Ok(Arc::new(Door::new(mio::Waker::new(poll.registry(), DOOR)?)));
         let doors = polls.iter().map(door).collect::<io::Result<Vec<_>>>()?;
-        let window = MAX_WINDOW.min(engine.config().max_memory / 16).min(options.max_lag / 8).min(buffer_share / 32);
+        let window = MAX_WINDOW
+            .min(engine.config().max_memory / 16)
+            .min(options.max_lag.unwrap_or(64 << 20) / 8)
+            .min(buffer_share / 32);
         let shared = Self {
             engine: engine.clone(),
             access: Access::new(&options.access)?,

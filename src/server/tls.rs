@@ -1,6 +1,6 @@
 //! TLS for the server's end, and what its errors mean at either end.
 
-use super::options::read;
+use super::config::read;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};

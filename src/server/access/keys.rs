@@ -1,6 +1,6 @@
 //! The public keys that verify tokens. A key that could verify nothing is refused when it is read.
 
-use crate::server::options::read;
+use crate::server::config::read;
 use aws_lc_rs::signature::{
     ECDSA_P256_SHA256_FIXED, ECDSA_P384_SHA384_FIXED, ED25519, ParsedPublicKey, RsaParameters, VerificationAlgorithm,
 };

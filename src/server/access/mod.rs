@@ -2,13 +2,12 @@
 
 mod claims;
 mod keys;
-mod options;
 mod token;
 
-pub use options::{AccessOptions, Secret};
 pub use token::Grant;
 
-use super::failure::{Outcome, Status};
+use crate::server::config::{AccessOptions, Secret};
+use crate::server::failure::{Outcome, Status};
 use crate::{Name, Topic, glob_covers, glob_matches};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{Digest, SHA256, digest};
@@ -69,7 +68,8 @@ fn same(known: Option<&Digest>, given: &Digest) -> bool {
 
 impl Access {
     pub(super) fn new(options: &AccessOptions) -> io::Result<Self> {
-        let password = options.password()?.map(|password| digest(&SHA256, password.as_bytes()));
+        let password = Secret::read(options.password.as_ref(), options.password_file.as_deref(), "--password")?;
+        let password = password.map(|password| digest(&SHA256, password.as_bytes()));
         let verifier = Verifier::new(options)?;
         let (publish, subscribe) = (vec!["*".into()], vec!["*".into()]);
         let all = Arc::new(Rights { publish, subscribe, is_admin: true, is_authenticated: true, ..Rights::default() });

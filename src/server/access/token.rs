@@ -3,8 +3,7 @@
 use super::WRONG;
 use super::claims::Claims;
 use super::keys::{self, SUPPORTED};
-use super::options::{AccessOptions, Secret, parse_glob};
-use crate::server::options::read;
+use crate::server::config::{AccessOptions, Secret, parse_glob, read};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey, EncodingKey, Header, Validation};
 use serde::{Deserialize, Serialize};

@@ -1,9 +1,8 @@
 //! Finding the backplane, and connecting to it.
 
+use super::PATIENCE;
 use super::trouble::{Trouble, is_reset};
-use super::{BackplaneOptions, PATIENCE};
-use crate::server::Secret;
-use crate::server::options::read;
+use crate::server::config::{BackplaneOptions, Secret, read};
 use crate::server::tls::read_certified_key;
 use redis::io::tcp::TcpSettings;
 use redis::{ClientTlsConfig, Connection, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult};

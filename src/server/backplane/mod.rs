@@ -10,12 +10,10 @@ mod check;
 pub(super) mod entry;
 mod follower;
 mod link;
-mod options;
 mod trouble;
 mod writer;
 
-pub use options::BackplaneOptions;
-
+use super::config::BackplaneOptions;
 use super::failure::{Failure, Outcome, Status};
 use super::shared::{Mail, Shared};
 use crate::Receipt;

@@ -54,8 +54,11 @@ impl EventLoop {
             return throttle.paused.push(key);
         }
         let room = if throttle.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
-        let most_replies =
-            if connection.rights.is_authenticated { self.server.options.max_lag / 2 } else { STRANGERS_REPLIES };
+        let most_replies = if connection.rights.is_authenticated {
+            self.server.options.max_lag.unwrap_or(64 << 20) / 2
+        } else {
+            STRANGERS_REPLIES
+        };
         if connection.errand.is_some() {
             connection.listed = false;
         } else if connection.wait.is_some() {

@@ -84,7 +84,7 @@ impl EventLoop {
             acceptor: Acceptor::new(listeners),
             // Memory that is not touched costs nothing, and growing would leave the old copy behind.
             connections: Slab::with_capacity(server.max_connections.min(1 << 15)),
-            fanout: Fanout::new(&server.engine, server.options.max_lag),
+            fanout: Fanout::new(&server.engine, server.options.max_lag.unwrap_or(64 << 20)),
             now: Instant::now(),
             ready: VecDeque::new(),
             drained: VecDeque::new(),

@@ -12,7 +12,6 @@ mod stamper;
 pub(super) mod websocket;
 
 pub(super) use event_format::EventFormat;
-pub(super) use origin::{parse_host, parse_origin};
 pub(super) use response::Responder;
 pub(super) use stamper::Stamper;
 pub(super) use websocket::encode_frame;

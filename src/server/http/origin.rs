@@ -1,43 +1,10 @@
 //! Keeps the pages of other sites from using a visitor's browser to reach this server.
 
 use super::request::Head;
-use crate::server::Options;
+use crate::server::config::{Options, parse_origin, without_port};
 use crate::server::failure::{Outcome, Status};
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
-
-fn without_port(authority: &str) -> &str {
-    let split = authority.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
-    split.map_or(authority, |(host, _)| host)
-}
-
-fn is_authority(text: &str) -> bool {
-    !without_port(text).is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._:[]".contains(&byte))
-}
-
-/// As a browser would send it.
-pub(in crate::server) fn parse_origin(text: &str) -> Result<String, String> {
-    let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
-    match text.split_once("://") {
-        None if text == "*" => Ok(text),
-        Some((scheme, authority)) if !scheme.is_empty() && is_authority(authority) => {
-            let is_default =
-                [("http", ":80"), ("https", ":443")].contains(&(scheme, &authority[without_port(authority).len()..]));
-            Ok(if is_default { format!("{scheme}://{}", without_port(authority)) } else { text })
-        }
-        _ => {
-            Err("expected a scheme and a host with no path, such as https://example.com or http://localhost:3000"
-                .into())
-        }
-    }
-}
-
-pub(in crate::server) fn parse_host(text: &str) -> Result<String, String> {
-    let text = text.trim().to_ascii_lowercase();
-    is_authority(&text)
-        .then(|| without_port(&text).trim_end_matches('.').into())
-        .ok_or_else(|| "expected a name such as example.com".into())
-}
 
 /// A page can point its own name at this server, and is then of the same origin. It cannot do so with these.
 pub(super) fn check_host(head: &Head<'_>, options: &Options) -> Outcome {

@@ -36,7 +36,8 @@ impl Session {
 
     pub(super) fn queue(&mut self, client: &mut Client<'_>, words: Arguments<'_>) -> Outcome {
         // `EXEC` feels no back-pressure, so it must not be more than subscribers can be behind.
-        let limit = (client.server.options.max_lag / 2).min(client.engine().config().max_memory / 4);
+        let limit =
+            (client.server.options.max_lag.unwrap_or(64 << 20) / 2).min(client.engine().config().max_memory / 4);
         if let Some(transaction) = self.transaction.as_mut().filter(|transaction| !transaction.failed) {
             for word in words {
                 transaction.bytes.extend_from_slice(word);
@@ -86,7 +87,9 @@ impl Session {
                 command.clear();
                 command.extend(words.by_ref().take(len));
                 match commands::find(&command) {
-                    Ok((command, arguments)) if client.out.len() <= client.server.options.max_lag => {
+                    Ok((command, arguments))
+                        if client.out.len() <= client.server.options.max_lag.unwrap_or(64 << 20) =>
+                    {
                         self.run(client, command, arguments)
                     }
                     _ => self.reply(client, |_, _| {

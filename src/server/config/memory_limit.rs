@@ -12,7 +12,7 @@ pub(super) fn memory_limit() -> Option<usize> {
 }
 
 /// A figure from a file of lines such as `MemTotal: 1024 kB`.
-pub(super) fn kibibytes(file: &str, label: &str) -> Option<usize> {
+pub(in crate::server) fn kibibytes(file: &str, label: &str) -> Option<usize> {
     read_to_string(file)
         .ok()?
         .lines()

@@ -16,11 +16,18 @@ const BUFFER_SHARE: usize = 256 * MIB;
 const CONNECTIONS: usize = 100_000;
 
 /// The limits that a server runs with.
-pub(super) struct Sizes {
-    pub(super) threads: usize,
+pub(in crate::server) struct Sizes {
+    pub(in crate::server) threads: usize,
     /// Each loop's part of `max_buffers`.
-    pub(super) buffer_share: usize,
-    pub(super) max_connections: usize,
+    pub(in crate::server) buffer_share: usize,
+    pub(in crate::server) max_connections: usize,
+}
+
+impl Sizes {
+    /// Also logs if memory is what limits the threads, or if the limits allow more than there is.
+    pub(in crate::server) fn new(options: &Options, config: &Config) -> io::Result<Self> {
+        Budget::new(options).sizes(config)
+    }
 }
 
 pub(super) struct Budget<'a> {
@@ -84,8 +91,7 @@ impl<'a> Budget<'a> {
         message
     }
 
-    /// Also logs if memory is what limits the threads, or if the limits allow more than there is.
-    pub(super) fn sizes(&self, config: &Config) -> io::Result<Sizes> {
+    fn sizes(&self, config: &Config) -> io::Result<Sizes> {
         let (history, message) = (config.max_memory, config.max_message.min(config.max_memory));
         let threads = self.options.threads.map_or_else(|| self.default_threads(history, message), |it| Ok(it.get()))?;
         let buffer_share = self.buffer_share(history, message, threads)?;
