@@ -29,6 +29,7 @@
 
 mod engine;
 mod ffi;
+pub mod mark;
 #[cfg(feature = "server")]
 pub mod server;
 

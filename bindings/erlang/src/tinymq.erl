@@ -22,6 +22,7 @@
     {error, not_started | binary() | {message_too_large | name_too_large | pattern_too_large, pos_integer()}}.
 
 -define(ALL, 16#FFFFFFFF).
+%% The marks NONE and ERLANG_TERM of src/mark.rs.
 -define(BINARY, 0).
 -define(TERM, 1).
 %% A longer string is converted here, where the VM can preempt it.

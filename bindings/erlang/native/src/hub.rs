@@ -14,6 +14,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use tmq::mark::ERLANG_TERM;
 use tmq::server::Server;
 use tmq::{Config, Engine, NOW, Name, OLDEST, Polled, Timestamp, Topic};
 
@@ -46,7 +47,7 @@ pub(crate) fn work_to_decode(polled: &Polled) -> usize {
     // Atoms and small tuples make decoding several times slower than copying.
     polled
         .messages()
-        .map(|message| WORK_PER_ITEM + message.data.len() * if message.mark == terms::TERM { 8 } else { 1 })
+        .map(|message| WORK_PER_ITEM + message.data.len() * if message.mark == ERLANG_TERM { 8 } else { 1 })
         .sum()
 }
 
@@ -141,7 +142,7 @@ impl Hub {
         payload: &[u8],
     ) -> NifResult<u64> {
         self.engine.config().check_message(payload.len()).map_err(failure)?;
-        let each = WORK_PER_ITEM + if mark == terms::TERM && payload.len() > 256 { 8 * payload.len() } else { 0 };
+        let each = WORK_PER_ITEM + if mark == ERLANG_TERM && payload.len() > 256 { 8 * payload.len() } else { 0 };
         let allows = |receivers: usize| scheduler.allows(payload.len() + receivers * each);
         // Any pattern may have to be tried, if the channel is new.
         let patterns = self.engine.patterns();

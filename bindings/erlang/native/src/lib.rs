@@ -17,6 +17,7 @@ use hub::{Hub, Scheduler};
 use rustler::{Atom, Binary, Encoder, Env, LocalPid, NifResult, Term};
 use std::time::Duration;
 use terms::{Channel, Since, failure};
+use tmq::mark::ERLANG_TERM;
 use tmq::server::{Options, Server};
 use tmq::{Config, Topic};
 
@@ -64,7 +65,7 @@ fn push_dirty(env: Env, channel: Channel, mark: u8, payload: Binary) -> NifResul
 
 #[rustler::nif(schedule = "DirtyCpu")]
 fn push_term(env: Env, channel: Channel, term: Term) -> NifResult<u64> {
-    Hub::get()?.push(env, Scheduler::Dirty, channel.name(), terms::TERM, &term.to_binary())
+    Hub::get()?.push(env, Scheduler::Dirty, channel.name(), ERLANG_TERM, &term.to_binary())
 }
 
 #[rustler::nif]

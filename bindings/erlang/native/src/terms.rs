@@ -4,12 +4,10 @@
 use crate::atoms;
 use rustler::sys::ErlNifTerm;
 use rustler::{Binary, Decoder, Encoder, Env, Error, ListIterator, NewBinary, NifResult, OwnedEnv, Term};
+use tmq::mark::ERLANG_TERM;
 use tmq::{Gap, Limit, Message, Name, Namespace, Polled, Timestamp};
 
 pub(crate) const MICROSECOND: u64 = 1000;
-
-/// The mark of a payload in the external term format. Sockets can push only 0, a binary as it is.
-pub(crate) const TERM: u8 = 1;
 
 pub(crate) fn microseconds(timestamp: Timestamp) -> u64 {
     timestamp / MICROSECOND
@@ -115,7 +113,7 @@ pub(crate) fn binary<'a>(env: Env<'a>, bytes: &[u8]) -> Term<'a> {
 }
 
 pub(crate) fn payload<'a>(env: Env<'a>, message: Message<'_>) -> Term<'a> {
-    if message.mark == TERM { decode(env, message.data) } else { binary(env, message.data) }
+    if message.mark == ERLANG_TERM { decode(env, message.data) } else { binary(env, message.data) }
 }
 
 pub(crate) fn list<'a, 'm>(env: Env<'a>, messages: impl Iterator<Item = Message<'m>>) -> Term<'a> {
