@@ -109,7 +109,7 @@ lint: tools
 	target/tools/python/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts
 	npx --no-install eslint .
 	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/http/assets/*.js
-	npx --no-install tsc --checkJs --allowJs --noEmit --strict --skipLibCheck --types node --target esnext --module nodenext tests/clients/resume/*.js
+	npx --no-install tsc --checkJs --allowJs --noEmit --strict --skipLibCheck --types node --target esnext --module nodenext tests/clients/resume/*.js tests/clients/slow/*.js
 	erlc -Werror -Wall +strong_validation benches/erlang/*.erl
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src

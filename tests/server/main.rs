@@ -14,6 +14,7 @@ mod faults;
 mod http;
 mod janus;
 mod load;
+mod loss_notice;
 mod operation;
 mod pub_and_sub;
 mod pubsub;
