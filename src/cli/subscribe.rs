@@ -1,12 +1,12 @@
 //! `tmq sub`.
 //!
-//! It subscribes first, and then polls on a second connection for what came between its cursors and
-//! the subscription. Live messages carry their cursors, so any that it has had already are skipped.
+//! The server replays and merges. This side only keeps a cursor for each name, and subscribes from
+//! those cursors again after a lost connection.
 
 use crate::link::{Address, REFUSED, Replies, Requests};
 use crate::{Outcome, complain};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, StdoutLock, Write};
 use std::os::fd::AsRawFd;
@@ -20,11 +20,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 pub(crate) struct Arguments {
     #[arg(required = true, value_name = "CHANNEL")]
     channels: Vec<OsString>,
-    /// The names are globs. These cannot resume, so a lost connection ends the command
+    /// The names are globs
     #[arg(long, short)]
     pattern: bool,
     /// Start with history: a time such as 30s, a cursor, or "all", which is cursor 0
-    #[arg(long, value_name = "WHEN", value_parser = parse_since, conflicts_with = "pattern")]
+    #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     since: Option<Since>,
     /// Print objects with the channel, the cursor and the data
     #[arg(long)]
@@ -59,10 +59,32 @@ impl From<io::Error> for Stop {
     }
 }
 
+/// Where each channel or pattern resumes.
+#[derive(Default)]
+struct Cursors {
+    /// Each name's own cursor: where it began on this connection, or its latest gap. It is empty
+    /// until the start is known.
+    own: BTreeMap<Vec<u8>, u64>,
+    /// The cursor of this connection's latest message or heartbeat, which holds for all names.
+    common: u64,
+}
+
+impl Cursors {
+    fn start(&mut self, names: &[OsString], cursor: u64) {
+        self.own = names.iter().map(|name| (name.as_bytes().into(), cursor)).collect();
+    }
+
+    /// Moves `common` into the names' own cursors. The next server may have an earlier time, and its gaps
+    /// must then be able to move a name back.
+    fn settle(&mut self) {
+        let common = std::mem::take(&mut self.common);
+        self.own.values_mut().for_each(|own| *own = common.max(*own));
+    }
+}
+
 struct Subscriber {
     arguments: Arguments,
-    /// Each channel's cursor, once it has one.
-    cursors: BTreeMap<Vec<u8>, Option<u64>>,
+    cursors: Cursors,
     output: BufWriter<StdoutLock<'static>>,
     /// Whether the latest attempt got as far as subscribing.
     subscribed: bool,
@@ -84,13 +106,15 @@ fn watch_the_pipe() -> io::Result<()> {
     std::process::exit(0)
 }
 
-pub(crate) fn run(arguments: Arguments) -> Outcome {
+pub(crate) fn run(mut arguments: Arguments) -> Outcome {
     std::thread::spawn(watch_the_pipe);
     let looks_like_a_glob = |name: &&OsString| name.as_bytes().iter().any(|byte| b"*?[".contains(byte));
     if let Some(name) = arguments.channels.iter().find(looks_like_a_glob).filter(|_| !arguments.pattern) {
         complain(format_args!("{name:?} is taken as the name of one channel; add --pattern to use it as a glob"));
     }
-    let cursors = arguments.channels.iter().map(|name| (name.as_encoded_bytes().into(), None)).collect();
+    arguments.channels.sort();
+    arguments.channels.dedup();
+    let cursors = Cursors::default();
     let output = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     let (mut subscriber, mut pause) = (Subscriber { arguments, cursors, output, subscribed: false }, None);
     loop {
@@ -100,7 +124,7 @@ pub(crate) fn run(arguments: Arguments) -> Outcome {
             // Whoever reads has had enough, as `head` does.
             Stop::Output(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
             Stop::Output(error) => return Err(format!("cannot write: {error}").into()),
-            Stop::Link(error) if subscriber.arguments.pattern || error.kind() == REFUSED => return Err(error.into()),
+            Stop::Link(error) if error.kind() == REFUSED => return Err(error.into()),
             Stop::Link(error) if was_subscribed => {
                 complain(format_args!("{error}; reconnecting"));
                 pause = Some(FIRST_PAUSE);
@@ -111,9 +135,12 @@ pub(crate) fn run(arguments: Arguments) -> Outcome {
     }
 }
 
-fn number<T: std::str::FromStr>(item: Option<&Vec<u8>>) -> io::Result<T> {
-    let number = item.and_then(|item| str::from_utf8(item).ok()?.parse().ok());
-    number.ok_or_else(|| io::Error::new(REFUSED, "the server's reply makes no sense"))
+fn nonsense() -> io::Error {
+    io::Error::new(REFUSED, "the server's reply makes no sense")
+}
+
+fn number<T: std::str::FromStr>(item: &[u8]) -> io::Result<T> {
+    str::from_utf8(item).ok().and_then(|text| text.parse().ok()).ok_or_else(nonsense)
 }
 
 /// The member `key`, or `key_base64` if the bytes are not UTF-8.
@@ -124,125 +151,90 @@ fn json_member(key: &str, bytes: &[u8]) -> String {
     }
 }
 
-/// One channel's history, read a page at a time.
-struct Backlog {
-    channel: Vec<u8>,
-    /// Everything after this comes live.
-    end: u64,
-    /// Where the next page starts, unless there is none.
-    next: Option<u64>,
-    page: VecDeque<(u64, Vec<u8>)>,
-    had_gap: bool,
-}
-
-impl Backlog {
-    /// The cursor of its next message.
-    fn peek(&mut self, requests: &mut Requests, replies: &mut Replies) -> io::Result<Option<u64>> {
-        if let Some(cursor) = self.next.filter(|_| self.page.is_empty()) {
-            requests.send(&[b"TMQ.POLL", &self.channel, cursor.to_string().as_bytes()])?;
-            let reply = replies.read()?;
-            let channel = OsStr::from_bytes(&self.channel);
-            let gap: i64 = number(reply.get(1))?;
-            self.had_gap |= gap != 0;
-            match gap {
-                0 => {}
-                -1 => complain(format_args!("gap: messages on {channel:?} may have been lost")),
-                missed => complain(format_args!("gap: {missed} messages on {channel:?} were lost")),
-            }
-            let next = number(reply.first())?;
-            self.next = (reply.len() > 2 && next < self.end).then_some(next);
-            let mut items = reply.into_iter().skip(2);
-            while let (cursor, Some(data)) = (items.next(), items.next()) {
-                self.page.push_back((number(cursor.as_ref())?, data));
-            }
-        }
-        Ok(self.page.front().map(|message| message.0).filter(|&cursor| cursor <= self.end))
-    }
-}
-
 impl Subscriber {
+    /// Prints what one connection brings, until it fails.
     fn follow(&mut self) -> Result<std::convert::Infallible, Stop> {
-        let (mut requests, mut live) = self.arguments.address.connect()?;
-        let names: Vec<_> = self.cursors.keys().cloned().collect();
-        // Before subscribing, so that whatever a publisher is told it reached is later.
-        for name in names.iter().filter(|_| !self.arguments.pattern) {
-            if self.cursors[name].is_none() {
-                requests.send(&[b"TMQ.NOW", name])?;
-                let now: u64 = number(live.read()?.first())?;
-                let start = match self.arguments.since {
-                    Some(Since::Cursor(cursor)) => cursor,
-                    Some(Since::Ago(ago)) => now.saturating_sub(ago.as_nanos().try_into().unwrap_or(u64::MAX)).max(1),
-                    None => now,
-                };
-                self.cursors.insert(name.clone(), Some(start));
-            }
-        }
-        let command: &[u8] = if self.arguments.pattern { b"PSUBSCRIBE" } else { b"SUBSCRIBE" };
-        requests.send(&[b"TMQ.CURSORS", b"ON"]).and_then(|()| live.read())?;
-        requests.send(&[command].into_iter().chain(names.iter().map(Vec::as_slice)).collect::<Vec<_>>())?;
-        self.subscribed = self.arguments.pattern;
-        if !self.arguments.pattern {
-            // From the same server, which another connection may not reach. It is one end for all,
-            // so that no channel's replay overtakes another's live messages.
-            requests.send(&[b"TMQ.NOW", &names[0]])?;
-            // Messages can come before the answer. The replay has those too.
-            let end = loop {
-                if let [end] = &live.read()?[..] {
-                    break number(Some(end))?;
-                }
-            };
-            self.subscribed = true;
-            self.replay(names, end)?;
-        }
+        let (mut requests, mut replies) = self.arguments.address.connect()?;
+        self.subscribe(&mut requests, &mut replies)?;
         let mut last = (0, Vec::new());
         loop {
-            if live.is_drained() {
+            if replies.is_drained() {
                 self.flush()?;
             }
-            if let [_, .., channel, data, cursor] = &live.read()?[..] {
-                let cursor = number(Some(cursor))?;
-                // It comes once for each pattern that it matches.
-                let is_repeat =
-                    self.arguments.pattern && std::mem::replace(&mut last, (cursor, channel.clone())) == last;
-                if !is_repeat && self.cursors.get(channel).is_none_or(|&seen| seen < Some(cursor)) {
-                    self.print(channel, cursor, data)?;
+            let reply = replies.read()?;
+            let (kind, items) = reply.split_first().ok_or_else(nonsense)?;
+            match (&kind[..], items) {
+                (b"subscribe" | b"psubscribe", [_, _, start]) => {
+                    // Every `$` of one command has the same start.
+                    if self.cursors.own.is_empty() {
+                        self.cursors.start(&self.arguments.channels, number(start)?);
+                    }
+                    self.subscribed = true;
                 }
+                (b"message", [channel, data, cursor]) => self.print(channel, number(cursor)?, data)?,
+                (b"pmessage", [_, channel, data, cursor]) => {
+                    let cursor = number(cursor)?;
+                    // A message comes once for each pattern that it matches.
+                    if (cursor, channel) != (last.0, &last.1) {
+                        self.print(channel, cursor, data)?;
+                        last = (cursor, channel.clone());
+                    }
+                }
+                (b"gap" | b"pgap", [name, cursor, missed]) => {
+                    self.report_gap(name, number(cursor)?, number(missed)?)?
+                }
+                (b"heartbeat", [cursor]) => self.cursors.common = number(cursor)?,
+                _ => return Err(nonsense().into()),
             }
         }
     }
 
-    /// Prints what the channels have had since their cursors, merged by time.
-    fn replay(&mut self, names: Vec<Vec<u8>>, end: u64) -> Result<(), Stop> {
-        let (mut requests, mut replies) = self.arguments.address.connect()?;
-        let mut due = BTreeMap::new();
-        // This waits if the server is one of many, and is behind the other.
-        requests
-            .send(&[b"TMQ.POLL", &names[0], end.to_string().as_bytes(), b"COUNT", b"1"])
-            .and_then(|()| replies.read())?;
-        for (index, channel) in names.into_iter().enumerate() {
-            let next = self.cursors[&channel];
-            let mut backlog = Backlog { channel, end, next, page: VecDeque::new(), had_gap: false };
-            let first = backlog.peek(&mut requests, &mut replies)?;
-            if backlog.had_gap && next > Some(end) {
-                // A cursor in the future would hide the live messages.
-                self.cursors.insert(backlog.channel.clone(), Some(0));
-            }
-            due.extend(first.map(|cursor| ((cursor, index), backlog)));
+    fn subscribe(&mut self, requests: &mut Requests, replies: &mut Replies) -> io::Result<()> {
+        if let Some(since) = self.arguments.since.filter(|_| self.cursors.own.is_empty()) {
+            let start = match since {
+                Since::Cursor(cursor) => cursor,
+                Since::Ago(ago) => {
+                    let ago = ago.as_nanos().try_into().unwrap_or(u64::MAX);
+                    // Cursor 0 would mean all that is kept, and hide that the time is before the server's start.
+                    self.server_time(requests, replies)?.saturating_sub(ago).max(1)
+                }
+            };
+            self.cursors.start(&self.arguments.channels, start);
         }
-        while let Some(((_, index), mut backlog)) = due.pop_first() {
-            if let Some((cursor, data)) = backlog.page.pop_front() {
-                self.print(&backlog.channel, cursor, &data)?;
-            }
-            due.extend(backlog.peek(&mut requests, &mut replies)?.map(|cursor| ((cursor, index), backlog)));
+        self.cursors.settle();
+        let names = self.arguments.channels.iter().map(|name| name.as_bytes());
+        let cursor_of = |name| self.cursors.own.get(name).map_or("$".into(), u64::to_string);
+        let pairs: Vec<_> = names.map(|name| (name, cursor_of(name))).collect();
+        let mut words: Vec<&[u8]> = vec![if self.arguments.pattern { b"TMQ.PSUBSCRIBE" } else { b"TMQ.SUBSCRIBE" }];
+        words.extend(pairs.iter().flat_map(|(name, cursor)| [*name, cursor.as_bytes()]));
+        requests.send(&words)
+    }
+
+    /// Asks through one of the names, because the credentials may allow no other.
+    fn server_time(&self, requests: &mut Requests, replies: &mut Replies) -> io::Result<u64> {
+        let name = self.arguments.channels[0].as_bytes();
+        if self.arguments.pattern {
+            requests.send(&[b"TMQ.PPOLL", name, b"$"])?;
+        } else {
+            requests.send(&[b"TMQ.NOW", name])?;
         }
-        self.cursors.values_mut().for_each(|cursor| *cursor = Some(end).max(*cursor));
+        number(replies.read()?.first().ok_or_else(nonsense)?)
+    }
+
+    fn report_gap(&mut self, name: &[u8], cursor: u64, missed: i64) -> Result<(), Stop> {
+        self.cursors.own.insert(name.into(), cursor);
+        // On a terminal, the report then follows the messages that came before the gap.
+        self.flush()?;
+        let name = OsStr::from_bytes(name);
+        match missed {
+            -1 => complain(format_args!("gap: messages on {name:?} may have been lost")),
+            _ => complain(format_args!("gap: {missed} messages on {name:?} were lost")),
+        }
         Ok(())
     }
 
     fn print(&mut self, channel: &[u8], cursor: u64, data: &[u8]) -> Result<(), Stop> {
-        if let Some(seen) = self.cursors.get_mut(channel).filter(|_| !self.arguments.pattern) {
-            *seen = Some(cursor);
-        }
+        self.cursors.common = cursor;
         let written = if self.arguments.json {
             let (channel, data) = (json_member("channel", channel), json_member("data", data));
             writeln!(self.output, r#"{{{channel},"cursor":"{cursor}",{data}}}"#)

@@ -57,64 +57,88 @@ fn sub_replays_in_order_and_ends_quietly_when_its_reader_does() {
     let mut client = server.connect();
     let cursors =
         [("a", "1"), ("b", "2"), ("a", "\"3\"\n")].map(|(channel, data)| client.call(&["TMQ.PUSH", channel, data]));
-    for (since, skipped, gap) in [("all", 0, false), ("1h", 0, true), (&cursors[0], 1, false)] {
-        let mut sub = spawn(&server, &format!("sub b a c --json --since {since}"));
-        let seen: Vec<_> = lines(sub.stdout.take().unwrap()).take(3 - skipped).collect();
-        assert_eq!(seen[2 - skipped], format!(r#"{{"channel":"a","cursor":"{}","data":"\"3\"\n"}}"#, cursors[2]));
-        assert!(seen[1 - skipped].ends_with(r#""data":"2"}"#));
-        eventually("it notices", || sub.try_wait().unwrap().is_some());
-        let output = sub.wait_with_output().unwrap();
-        assert!(
-            output.status.success() && text(&output.stderr).contains("gap") == gap && output.stderr.is_empty() != gap
-        );
+    for names in ["b a c", "--pattern b* [ab] c*"] {
+        for (since, skipped, has_gap) in [("all", 0, false), ("1h", 0, true), (&cursors[0], 1, false)] {
+            let words = format!("sub {names} --json --since {since}");
+            let mut sub = spawn(&server, &words);
+            let seen: Vec<_> = lines(sub.stdout.take().unwrap()).take(3 - skipped).collect();
+            let last = format!(r#"{{"channel":"a","cursor":"{}","data":"\"3\"\n"}}"#, cursors[2]);
+            assert_eq!(seen.get(2 - skipped), Some(&last), "{words}: {seen:?}");
+            assert!(seen[1 - skipped].ends_with(r#""data":"2"}"#), "{words}: {seen:?}");
+            eventually("it notices", || sub.try_wait().unwrap().is_some());
+            let output = sub.wait_with_output().unwrap();
+            let complaints = text(&output.stderr);
+            assert!(output.status.success(), "{words}: {output:?}");
+            assert!(if has_gap { complaints.contains("gap") } else { complaints.is_empty() }, "{words}: {complaints}");
+        }
     }
 }
 
-#[test]
-fn sub_loses_nothing_across_cut_connections_and_reports_a_restart() {
+/// `words` must follow the channels `a` and `b`, under the two `names`.
+fn loses_nothing_across_cut_connections_and_reports_a_restart(words: &str, names: [&str; 2]) {
     let server = Server::start("--threads 2");
-    let mut sub = spawn(&server, "sub a b");
-    let (mut printed, mut complaints) = (lines(sub.stdout.take().unwrap()), lines(sub.stderr.take().unwrap()));
-    await_subscriber(&server, "b");
+    let mut sub = Process(spawn(&server, words));
+    let (mut printed, complaints) = (lines(sub.0.stdout.take().unwrap()), lines(sub.0.stderr.take().unwrap()));
     let mut client = server.connect();
+    let is_subscribed = |client: &mut Client| {
+        client.call(&["PUBSUB", "NUMPAT"]) == "2" || client.call(&["PUBSUB", "NUMSUB", "b"]) == "[b 1]"
+    };
     for round in 0..8 {
-        for n in round * 500..(round + 1) * 500 {
-            client.call(&["PUBLISH", ["a", "b"][n % 2], &n.to_string()]);
-            if n % 500 == 250 {
-                client.call(&["CLIENT", "KILL", "TYPE", "pubsub"]);
+        eventually("it subscribes", || is_subscribed(&mut client));
+        let sent: Vec<_> = (round * 500..(round + 1) * 500).map(|n| n.to_string()).collect();
+        for (n, payload) in sent.iter().enumerate() {
+            client.call(&["PUBLISH", ["a", "b"][n % 2], payload]);
+            if n == 250 {
+                assert_eq!(client.call(&["CLIENT", "KILL", "TYPE", "pubsub"]), "1");
             }
         }
-        assert!(printed.by_ref().take(500).eq((round * 500..(round + 1) * 500).map(|n| n.to_string())));
+        assert_eq!(printed.by_ref().take(500).collect::<Vec<_>>(), sent);
     }
     let address = server.address.to_string();
     drop(server);
     let server = Server::spawn(tmq().args(["serve", "--listen", &address]));
     server.connect().call(&["PUBLISH", "a", "after"]);
     assert_eq!(printed.next().unwrap(), "after");
-    assert!(
-        complaints
-            .find(|line| !line.contains("reconnecting"))
-            .unwrap()
-            .contains("gap: messages on \"a\" may have been lost")
-    );
-    sub.kill().unwrap();
-    sub.wait().unwrap();
+    let mut gaps: Vec<_> = complaints.filter(|line| !line.contains("reconnecting")).take(2).collect();
+    gaps.sort();
+    assert_eq!(gaps, names.map(|name| format!("tmq: gap: messages on {name:?} may have been lost")));
 }
 
 #[test]
-fn sub_with_a_pattern_fails_when_it_cannot_go_on() {
+fn sub_resumes_channels() {
+    loses_nothing_across_cut_connections_and_reports_a_restart("sub a b", ["a", "b"]);
+}
+
+#[test]
+fn sub_resumes_patterns_that_overlap() {
+    loses_nothing_across_cut_connections_and_reports_a_restart("sub --pattern [ab] a*", ["[ab]", "a*"]);
+}
+
+#[test]
+fn sub_prints_a_message_once_however_many_patterns_match() {
     let server = Server::start("");
-    let mut sub = spawn(&server, "sub --pattern --json a* *b");
+    let mut sub = Process(spawn(&server, "sub --pattern --json a* *b"));
     let mut client = server.connect();
     eventually("it subscribes", || client.call(&["PUBSUB", "NUMPAT"]) == "2");
     client.send(publish("ab", b"\xff"));
     client.send(publish("a", b"next"));
-    let seen: Vec<_> = lines(sub.stdout.as_mut().unwrap()).take(2).collect();
-    let line = &seen[0];
-    assert!(seen[1].contains("next"));
-    assert!(line.starts_with(r#"{"channel":"ab","#) && line.ends_with(r#""data_base64":"/w=="}"#));
-    drop(server);
-    assert!(!sub.wait().unwrap().success());
+    let seen: Vec<_> = lines(sub.0.stdout.take().unwrap()).take(2).collect();
+    assert!(seen[0].starts_with(r#"{"channel":"ab","#) && seen[0].ends_with(r#""data_base64":"/w=="}"#), "{seen:?}");
+    assert!(seen[1].contains("next"), "{seen:?}");
+}
+
+#[test]
+fn sub_reports_a_cursor_in_the_future_and_prints_what_is_kept() {
+    let server = Server::start("");
+    let mut client = server.connect();
+    let cursor: u64 = client.call(&["TMQ.PUSH", "a", "kept"]).parse().unwrap();
+    let mut sub = Process(spawn(&server, &format!("sub a --since {}", cursor + 3600 * SECOND)));
+    let (mut printed, mut complaints) = (lines(sub.0.stdout.take().unwrap()), lines(sub.0.stderr.take().unwrap()));
+    assert_eq!(complaints.next().unwrap(), r#"tmq: gap: messages on "a" may have been lost"#);
+    assert_eq!(printed.next().unwrap(), "kept");
+    assert_eq!(client.call(&["CLIENT", "KILL", "TYPE", "pubsub"]), "1");
+    client.call(&["PUBLISH", "a", "next"]);
+    assert_eq!(printed.next().unwrap(), "next");
 }
 
 #[test]
