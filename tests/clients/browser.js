@@ -50,8 +50,27 @@ test('the module has bytes, patterns, errors and an end', async (context) => {
   await sees(page, ['414', 'gone,255,10,0']);
   assert.equal(await page.evaluate(() => window.receipt.receivers), 1);
   link.cut('close');
+  await server.post('away', 'meanwhile');
   link.restore(server.port);
-  await sees(page, ['gap,*']);
+  await sees(page, ['away,meanwhile']);
+});
+
+test('the module starts a pattern from a cursor, and heartbeats keep that cursor from expiring', async (context) => {
+  const server = await start(context, '--heartbeat', '100ms', '--max-age', '3s');
+  const link = await Relay.to(server.port);
+  const page = await open(context, `${link.url}/healthz`);
+  await server.post('room.1', 'kept');
+  await page.evaluate(async () => {
+    const client = new (await import('./tmq.js')).Client();
+    client.psubscribe('room.*', { since: '0', onMessage: ({ data }) => window.seen.push(data), onGap: () => window.seen.push('gap') });
+  });
+  await sees(page, ['kept']);
+  const heartbeats = link.heartbeats + 40;
+  await eventually('the cursor of the message is older than max-age', () => link.heartbeats >= heartbeats);
+  link.cut('close');
+  await server.post('room.2', 'meanwhile');
+  link.restore(server.port);
+  await sees(page, ['meanwhile']);
 });
 
 test('the module loses only the subscription that is over a limit, even when it has more than fit one message', async (context) => {

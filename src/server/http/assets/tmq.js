@@ -1,4 +1,4 @@
-// The WebSocket client of a tmq server. It reconnects with back-off, and resumes each channel from its cursor.
+// The WebSocket client of a tmq server. It reconnects with back-off, and resumes each channel and pattern from its cursor.
 
 /**
  * @typedef {object} Message
@@ -23,7 +23,7 @@
  *
  * @typedef {{ cursor: string, receivers: number }} Receipt
  * @typedef {{ channel: string } | { pattern: string }} Topic
- * @typedef {{ topic: Topic, handlers: Handlers, cursor?: string, began?: boolean, request?: number, live?: boolean }} Subscription
+ * @typedef {{ topic: Topic, handlers: Handlers, cursor?: string, request?: number, live?: boolean }} Subscription
  * @typedef {{ frame: string | Blob, sent: boolean, resolve: (receipt: Receipt) => void, reject: (error: Error) => void }} Publish
  */
 
@@ -89,13 +89,13 @@ export class Client {
   }
 
   /**
-   * Follows every channel that matches a glob. A pattern cannot resume, so each reconnection is a gap.
+   * Follows every channel that matches a glob, from now or from the cursor `since`. `'0'` means all that is kept.
    * @param {string} pattern
-   * @param {Handlers} handlers
+   * @param {Handlers & { since?: string }} handlers
    * @returns {() => void} Ends the subscription.
    */
   psubscribe(pattern, handlers) {
-    return this.#add({ topic: { pattern }, handlers });
+    return this.#add({ topic: { pattern }, handlers, cursor: handlers.since });
   }
 
   /**
@@ -173,7 +173,7 @@ export class Client {
     this.#heard = performance.now();
     this.#watch();
     this.#answer();
-    // In lists, so that the channels are replayed together, in their publishers' order.
+    // In lists, so that the subscriptions are replayed together, in their publishers' order.
     let list = '';
     for (const subscription of this.#subscriptions.values()) {
       list += `,${this.#request(subscription)}`;
@@ -232,11 +232,9 @@ export class Client {
     const subscription = this.#subscriptions.get(keyOf(event));
     if (!subscription) return;
     if (event.type === 'subscribed' && event.id === subscription.request) {
-      const missedSome = subscription.began && 'pattern' in event;
-      Object.assign(subscription, { live: true, began: true, cursor: event.cursor });
-      if (missedSome) this.#tellGap(subscription, { pattern: event.pattern, missed: null });
+      Object.assign(subscription, { live: true, cursor: event.cursor });
     } else if (subscription.live && (event.type === 'message' || event.type === 'gap')) {
-      if (!('pattern' in event)) subscription.cursor = event.cursor;
+      subscription.cursor = event.cursor;
       if (event.type === 'gap') this.#tellGap(subscription, event);
       else subscription.handlers.onMessage(event);
     }
@@ -248,14 +246,18 @@ export class Client {
     else report(new Error(`messages on ${gap.channel ?? gap.pattern} may have been lost`));
   }
 
-  /** @param {{ interval: number, cursors: Record<string, string> }} heartbeat */
-  #freshen({ interval, cursors }) {
+  /**
+   * `cursor` holds for every confirmed subscription. It is absent while the connection is behind.
+   * @param {{ interval: number, cursor?: string, cursors: Record<string, string> }} heartbeat
+   */
+  #freshen({ interval, cursor, cursors }) {
     this.#patience = 2000 * interval + 5000;
     this.#answerPause = 1000 * interval;
     this.#watch();
-    for (const [channel, cursor] of Object.entries(cursors)) {
-      const subscription = this.#subscriptions.get(keyOf({ channel }));
-      if (subscription?.live) subscription.cursor = cursor;
+    for (const subscription of this.#subscriptions.values()) {
+      const { topic, live } = subscription;
+      const own = 'channel' in topic && Object.hasOwn(cursors, topic.channel) ? cursors[topic.channel] : undefined;
+      if (live) subscription.cursor = cursor ?? own ?? subscription.cursor;
     }
   }
 
