@@ -105,8 +105,9 @@ lint: tools
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --no-deps
 	shellcheck -x .ci/run scripts/install-* scripts/unpack-debian tests/*.sh tests/support/*.sh
-	target/tools/python/bin/ruff check --quiet --no-cache scripts tests
-	target/tools/python/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts
+	scripts/check-imports
+	target/tools/python/bin/ruff check --quiet --no-cache scripts scripts/check-imports tests
+	target/tools/python/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts scripts/check-imports
 	npx --no-install eslint .
 	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/http/assets/*.js
 	npx --no-install tsc --checkJs --allowJs --noEmit --strict --skipLibCheck --types node --target esnext --module nodenext tests/clients/resume/*.js tests/clients/slow/*.js
