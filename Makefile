@@ -109,7 +109,7 @@ lint: tools
 	target/tools/python/bin/ruff check --quiet --no-cache scripts scripts/check-imports tests
 	target/tools/python/bin/mypy --strict --cache-dir $(TARGET)/mypy scripts scripts/check-imports
 	npx --no-install eslint .
-	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/http/assets/*.js
+	npx --no-install tsc --checkJs --allowJs --noEmit --strict --target es2022 --module es2022 src/server/protocol/http/assets/*.js
 	npx --no-install tsc --checkJs --allowJs --noEmit --strict --skipLibCheck --types node --target esnext --module nodenext tests/clients/resume/*.js tests/clients/slow/*.js
 	erlc -Werror -Wall +strong_validation benches/erlang/*.erl
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib

@@ -21,7 +21,7 @@ impl Engine {
     /// Among very many channels it is about twice as fast, because it fetches the next ones meanwhile.
     pub fn push_each<P: AsRef<[u8]>>(&self, pushes: &[Push<'_, P>]) -> Vec<Result<Receipt>> {
         let mut outcomes = Vec::with_capacity(pushes.len());
-        self.push_each_counted(pushes, |_, outcome| outcomes.push(outcome.map(|pushed| pushed.0)));
+        self.push_each_counted(pushes, 0, |_, outcome| outcomes.push(outcome.map(|pushed| pushed.0)));
         outcomes
     }
 
@@ -30,6 +30,7 @@ impl Engine {
     pub(crate) fn push_each_counted<P: AsRef<[u8]>>(
         &self,
         pushes: &[Push<'_, P>],
+        mark: u8,
         mut done: impl FnMut(&Push<'_, P>, Result<(Receipt, usize)>),
     ) {
         let (shared, mut hashes) = (self.shared(), [0; GROUP]);
@@ -40,7 +41,7 @@ impl Engine {
                 shared.prefetch(hashes, guard.insert(crossbeam_epoch::pin()));
             }
             for (push, &hash) in pushes.iter().zip(&*hashes) {
-                done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, guard));
+                done(push, self.push_many(Target::Named(push.channel), hash, mark, push.payloads, guard));
             }
         }
     }

@@ -4,6 +4,7 @@ use super::channel::{Channel, Head};
 use super::history::History;
 use super::light::{Chunk, Entry, Light};
 use super::shared::Shared;
+use super::sync::Relaxed;
 use super::{Engine, Name, Namespace};
 use crossbeam_epoch::Guard;
 use std::cmp::Reverse;
@@ -66,6 +67,11 @@ impl Engine {
             bytes.extend_from_slice(channel.name().bytes);
         });
         names.into_iter().for_each(|(namespace, range)| visit(Name { namespace, bytes: &bytes[range] }));
+    }
+
+    /// How many channels of a namespace have a subscriber by name. It takes constant time.
+    pub fn subscribed_channels(&self, namespace: Namespace) -> usize {
+        (self.shared().counters.subscribed[namespace as usize].load(Relaxed) as i64).max(0) as usize
     }
 
     /// Every channel that has history, a handle or a subscriber, in no order.

@@ -13,6 +13,26 @@ use super::{Gap, NOW, Name, OLDEST, Polled, Timestamp};
 use crossbeam_epoch::Guard;
 use std::sync::Arc;
 
+/// How far back a subscription may start.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    MaxAge,
+    /// To all that is in memory. It is for a subscriber that goes on where it was, as age limits replay only.
+    #[cfg(feature = "server")]
+    Memory,
+}
+
+impl Reach {
+    /// Messages up to this time are out of reach.
+    pub(crate) fn cutoff(self, shared: &Shared) -> Timestamp {
+        match self {
+            Self::MaxAge => shared.replay_cutoff(),
+            #[cfg(feature = "server")]
+            Self::Memory => 0,
+        }
+    }
+}
+
 /// The position after both `since` and `cutoff`, with a gap for what the channel had after `since` and
 /// before that position. All of its messages are later than `born`.
 pub(crate) fn resume(
@@ -71,6 +91,10 @@ impl Shared {
 
     /// The position after `since` in `channel`, with a gap if the name had later messages that are gone.
     pub(crate) fn start(&self, channel: &Channel, since: Timestamp) -> Cursor {
+        self.start_within(channel, since, Reach::MaxAge)
+    }
+
+    pub(crate) fn start_within(&self, channel: &Channel, since: Timestamp, reach: Reach) -> Cursor {
         let guard = &crossbeam_epoch::pin();
         let seek = |time| self.seek(channel, time, guard);
         if since == NOW {
@@ -78,7 +102,7 @@ impl Shared {
         }
         let in_future = since > self.timeline.latest() && since > seek(NOW).previous();
         let mut cursor =
-            resume(seek, channel.born.load(SeqCst), if in_future { OLDEST } else { since }, self.replay_cutoff());
+            resume(seek, channel.born.load(SeqCst), if in_future { OLDEST } else { since }, reach.cutoff(self));
         let beginning = channel.beginning();
         let had_earlier_life = since < beginning && self.has_forgotten(channel.name(), since, guard);
         if in_future || had_earlier_life || self.timeline.has_lost_since(since) {

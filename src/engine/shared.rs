@@ -114,7 +114,12 @@ impl Shared {
     pub(crate) fn reweigh(&self, channel: &Channel, from: u32, to: u32) {
         if from != to {
             self.directory.list(channel);
-            channel.reweigh(from, to);
+            let before = channel.reweigh(from, to);
+            let change = i64::from(before.wrapping_add(to).wrapping_sub(from) > 0) - i64::from(before > 0);
+            if change != 0 {
+                self.counters.subscribed[channel.name().namespace as usize]
+                    .fetch_add(change as u64, super::sync::Relaxed);
+            }
         }
     }
 

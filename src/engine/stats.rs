@@ -36,6 +36,8 @@ pub(crate) struct Counters {
     pub(crate) evicted: AtomicU64,
     pub(crate) gaps: AtomicU64,
     pub(crate) callback_panics: AtomicU64,
+    /// By namespace: channels that have a subscriber. It may be below zero for a moment.
+    pub(crate) subscribed: [AtomicU64; 3],
 }
 
 impl Shared {

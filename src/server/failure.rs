@@ -4,7 +4,7 @@ use crate::{Error, Limit};
 
 /// The kinds of outcome, under HTTP's numbers.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(super) enum Status {
+pub(crate) enum Status {
     Ok = 200,
     NoContent = 204,
     Invalid = 400,
@@ -24,16 +24,16 @@ pub(super) enum Status {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Failure {
-    pub(super) status: Status,
-    pub(super) text: String,
+pub(crate) struct Failure {
+    pub(crate) status: Status,
+    pub(crate) text: String,
 }
 
-pub(super) type Outcome<T = ()> = Result<T, Failure>;
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
 impl Status {
     #[cold]
-    pub(super) fn because(self, text: impl std::fmt::Display) -> Failure {
+    pub(crate) fn because(self, text: impl std::fmt::Display) -> Failure {
         Failure { status: self, text: text.to_string() }
     }
 }

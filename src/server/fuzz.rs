@@ -1,10 +1,9 @@
 //! What the targets in `fuzz/` check. The unit tests run the same on mutations of their seeds.
 
-use super::event_loop::EventLoop;
-use super::listener::Arrival;
-use super::poll::parse_cursor;
-use super::protocol::Protocol;
-use super::shared::{Mail, Shared};
+use super::event_loop::{EventLoop, Mail, Shared};
+use super::net::Arrival;
+use super::protocol::{HTTP, JANUS, REDIS};
+use super::session::{Service, parse_cursor};
 use super::{Options, parse_duration};
 use crate::{Config, Engine, NOW, glob_covers, glob_matches};
 use socket2::{Domain, Socket, Type};
@@ -43,37 +42,38 @@ impl Bench {
     }
 
     /// Sends `pieces` and hangs up. Returns how many messages that published, unless it came to a wait.
-    fn converse<'a>(&mut self, protocol: Protocol, pieces: impl Iterator<Item = &'a [u8]>) -> Option<u64> {
+    fn converse<'a>(&mut self, service: &'static Service, pieces: impl Iterator<Item = &'a [u8]>) -> Option<u64> {
         let (client, socket) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None).unwrap();
-        let (before, mut has_waited) = (self.server.engine.stats().pushed, false);
-        self.server.doors[0].send(Mail::Connection(Arrival { socket, protocol, has_tls: false }, 1));
+        let (before, mut has_waited) = (self.server.services.engine.stats().pushed, false);
+        self.server.mailboxes[0].send(Mail::Connection(Arrival { socket, service, has_tls: false }, 1));
         for piece in pieces {
             let _ = client.send_with_flags(piece, libc::MSG_NOSIGNAL);
             self.settle(&client);
-            has_waited |= self.server.total(|counters| &counters.waiting) > 0;
+            has_waited |= self.server.services.metrics.total(|counters| &counters.waiting) > 0;
         }
         client.shutdown(std::net::Shutdown::Write).unwrap();
         while {
             self.settle(&client);
-            self.server.total(|counters| &counters.connections) > 0
+            self.server.services.metrics.total(|counters| &counters.connections) > 0
         } {}
         let left = [
-            self.server.total(|it| &it.buffered),
-            self.server.total(|it| &it.subscribed),
-            self.server.total(|it| &it.panics) + self.server.total(|it| &it.slow_subscribers),
+            self.server.services.metrics.total(|it| &it.buffered),
+            self.server.services.metrics.total(|it| &it.subscribed),
+            self.server.services.metrics.total(|it| &it.panics)
+                + self.server.services.metrics.total(|it| &it.slow_subscribers),
         ];
-        assert_eq!((left, self.server.engine.patterns()), ([0; 3], 0));
-        (!has_waited).then(|| self.server.engine.stats().pushed - before)
+        assert_eq!((left, self.server.services.engine.patterns()), ([0; 3], 0));
+        (!has_waited).then(|| self.server.services.engine.stats().pushed - before)
     }
 }
 
 /// Nothing panics or leaks, and input has the same effect however it is cut. The first byte says how.
-fn converse(protocol: Protocol, opening: &[u8], input: &[u8]) {
+fn converse(service: &'static Service, opening: &[u8], input: &[u8]) {
     let Some((&cut, input)) = input.split_first() else { return };
     let size = usize::from(cut % 32).max(input.len() / 16) + 1;
     BENCH.with_borrow_mut(|bench| {
-        let whole = bench.converse(protocol, [opening, input].into_iter());
-        let in_pieces = bench.converse(protocol, [opening].into_iter().chain(input.chunks(size)));
+        let whole = bench.converse(service, [opening, input].into_iter());
+        let in_pieces = bench.converse(service, [opening].into_iter().chain(input.chunks(size)));
         // These depend on the connection's descriptor and age.
         let may_differ = input.windows(4).any(|word| word.eq_ignore_ascii_case(b"kill"));
         assert!(
@@ -84,21 +84,21 @@ fn converse(protocol: Protocol, opening: &[u8], input: &[u8]) {
 }
 
 pub fn resp(input: &[u8]) {
-    converse(Protocol::Redis, b"", input);
+    converse(&REDIS, b"", input);
 }
 
 pub fn janus(input: &[u8]) {
-    converse(Protocol::Janus, b"", input);
+    converse(&JANUS, b"", input);
 }
 
 pub fn http(input: &[u8]) {
-    converse(Protocol::Http, b"", input);
+    converse(&HTTP, b"", input);
 }
 
 pub fn websocket(input: &[u8]) {
     let handshake = "GET /ws HTTP/1.1\r\nHost: localhost\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\
                      Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n";
-    converse(Protocol::Http, handshake.as_bytes(), input);
+    converse(&HTTP, handshake.as_bytes(), input);
 }
 
 /// Tries every split of the name, and leaves only single elements to the real matcher.
@@ -141,8 +141,8 @@ pub fn cursors(input: &[u8]) {
     let Ok(cursor) = parse_cursor(input) else { return };
     assert!(cursor == NOW || parse_cursor(cursor.to_string().as_bytes()).unwrap() == cursor);
     BENCH.with_borrow(|Bench { server, .. }| {
-        let last = server.engine.push("cursors", input.get(..100).unwrap_or(input)).unwrap();
-        let polled = server.engine.poll("cursors", cursor, usize::MAX).unwrap();
+        let last = server.services.engine.push("cursors", input.get(..100).unwrap_or(input)).unwrap();
+        let polled = server.services.engine.poll("cursors", cursor, usize::MAX).unwrap();
         assert!(polled.cursor >= last && (cursor >= last || polled.messages().last().unwrap().timestamp == last));
     });
 }

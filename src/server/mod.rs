@@ -1,52 +1,50 @@
 //! Serves an engine to network clients, on one `mio` event loop for each core.
+//!
+//! Each folder imports only those after it in this list, which `make lint` checks:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `protocol` | Turns bytes into calls and back. It imports only `session`. |
+//! | `event_loop` | Sockets, turns and timers, and fair shares of reading and writing |
+//! | `session` | What a protocol may do, with the checks of rights and limits |
+//! | `delivery` | Subscriptions, frames and outboxes |
+//! | `sequencer` | Gives a publish its place and its receipt, here or on the backplane |
+//! | `access`, `net`, `observe`, `config` | Credentials, sockets and TLS, logs and metrics, and settings |
 
 #[macro_use]
-mod logging;
+mod observe;
 
 mod access;
-mod backlog;
-mod backplane;
-mod census;
-mod client;
 mod config;
-mod connection;
-mod errand;
+mod delivery;
 mod event_loop;
 mod failure;
-mod fanout;
-mod figures;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;
-mod http;
-mod janus;
-mod json;
-mod listener;
-mod liveness;
-mod log_queue;
-mod poll;
-mod pressure;
+mod net;
 mod protocol;
-mod redis;
-mod shared;
-mod tls;
-mod wire;
+mod sequencer;
+mod session;
+mod shutdown;
+#[cfg(test)]
+mod tests;
 
 pub use access::Grant;
 pub use config::{
     AccessOptions, BackplaneOptions, EngineOptions, Options, Secret, ignore_empty_lists, parse_address, parse_duration,
 };
-pub(crate) use log_queue::DROPPED_LOG_LINES;
-pub use log_queue::LogQueue;
-pub use tls::explain_tls_error;
+pub use net::explain_tls_error;
+pub(crate) use observe::DROPPED_LOG_LINES;
+pub use observe::LogQueue;
 
 use crate::engine::replica::Replica;
 use crate::engine::sys;
 use crate::{Config, Engine};
-use event_loop::EventLoop;
-use listener::Listener;
-use protocol::Protocol;
-use shared::Shared;
+use event_loop::{EventLoop, Mail, Shared};
+use net::Listener;
+use session::{Service, Services};
+use shutdown::ShutdownGuard;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -83,31 +81,31 @@ impl Server {
     /// Has each of the server's threads call `collect` after much history has been freed. It is for an
     /// allocator that gives memory back only when asked, as mimalloc does. An engine takes one such function.
     pub fn return_memory_with(&self, collect: fn()) {
-        let doors = self.shared.doors.clone();
-        let _ = self.shared.engine.shared().after_shrinking.set(Box::new(move || {
+        let mailboxes = self.shared.mailboxes.clone();
+        let _ = self.shared.services.engine.shared().after_shrinking.set(Box::new(move || {
             collect();
-            doors.iter().for_each(|door| door.send(shared::Mail::ReturnMemory(collect)));
+            mailboxes.iter().for_each(|mailbox| mailbox.send(Mail::ReturnMemory(collect)));
         }));
     }
 
     fn launch(engine: &Engine, options: Options, replica: Option<Replica>) -> io::Result<Self> {
         let (mut shared, polls) = Shared::new(engine, options)?;
-        let mut listeners = bind(&shared.options, shared.access.has_credentials() || shared.options.access.no_auth)?;
+        let Services { options, access, port, .. } = &mut shared.services;
+        let mut listeners = bind(options, access.has_credentials() || options.access.no_auth)?;
         EventLoop::register(&polls[0], &listeners)?;
         let addresses: Vec<_> = listeners.iter().filter_map(|listener| listener.address.as_socket()).collect();
-        let urls = listeners.iter().map(Listener::url).collect();
-        shared.port =
-            addresses.first().filter(|_| listeners[0].protocol == Protocol::Redis).map_or(0, SocketAddr::port);
-        let (shared, loops) = (Arc::new(shared), polls.len());
-        let mut server = Self { shared, threads: Vec::new(), addresses, urls };
-        let duties: Vec<_> = (0..loops).map(|index| Duty(Arc::clone(&server.shared), Some(index))).collect();
-        if let Some((backplane, replica)) = server.shared.backplane.as_ref().zip(replica) {
-            backplane.start(&server.shared, replica, &mut server.threads)?;
-        }
-        for (index, (poll, duty)) in polls.into_iter().zip(duties).enumerate() {
-            let listeners = std::mem::take(&mut listeners);
+        let urls = listeners.iter().map(|listener| listener.url(listener.service.scheme)).collect();
+        let is_redis = std::ptr::eq(listeners[0].service, &protocol::REDIS);
+        *port = addresses.first().filter(|_| is_redis).map_or(0, SocketAddr::port);
+        let mut server = Self { shared: Arc::new(shared), threads: Vec::new(), addresses, urls };
+        let Services { shutdown, sequencer, .. } = &server.shared.services;
+        let guards = Vec::from_iter((0..polls.len()).map(|index| ShutdownGuard::new(shutdown, Some(index))));
+        replica.map_or(Ok(()), |replica| sequencer.follow(replica, &mut server.threads))?;
+        for (index, (poll, guard)) in polls.into_iter().zip(guards).enumerate() {
+            let (shared, listeners) = (Arc::clone(&server.shared), std::mem::take(&mut listeners));
             server.threads.push(sys::spawn_without_signals(&format!("tmq-loop-{index}"), move || {
-                if let Err(error) = EventLoop::new(index, Arc::clone(duty.server()), poll, listeners).run() {
+                let _guard = guard;
+                if let Err(error) = EventLoop::new(index, shared, poll, listeners).run() {
                     log::error!("the server is stopping, because an event loop failed: {error}");
                 }
             })?);
@@ -127,7 +125,7 @@ impl Server {
 
     /// How many event loops it runs.
     pub fn threads(&self) -> usize {
-        self.shared.doors.len()
+        self.shared.mailboxes.len()
     }
 
     /// The port of its first TCP listener, or 0.
@@ -137,7 +135,7 @@ impl Server {
 
     /// Its limits, in words.
     pub fn limits(&self) -> String {
-        let Shared { engine, options, buffer_share, max_connections, .. } = &*self.shared;
+        let services @ Services { engine, options, sizes, .. } = &self.shared.services;
         let size = |bytes: usize| match bytes.trailing_zeros() {
             20.. => format!("{}MiB", bytes >> 20),
             10.. => format!("{}KiB", bytes >> 10),
@@ -147,10 +145,10 @@ impl Server {
             "max-age={:?} max-memory={} max-buffers={} max-message={} max-lag={} max-connections={} max-subscriptions={}",
             engine.config().max_age,
             size(engine.config().max_memory),
-            size(buffer_share * self.threads()),
+            size(services.max_buffers()),
             size(engine.config().max_message),
-            size(options.max_lag.unwrap_or(64 << 20)),
-            max_connections,
+            options.max_lag.map_or("none".into(), size),
+            sizes.max_connections,
             options.max_subscriptions
         )
     }
@@ -172,7 +170,7 @@ pub struct Remote(Arc<Shared>);
 impl Remote {
     /// Has the server stop, as dropping it would. It does not wait.
     pub fn stop(&self) {
-        self.0.stop();
+        self.0.services.shutdown.begin();
     }
 
     /// Reads the certificate and its key again, for new connections. If that fails, the old ones stay.
@@ -181,29 +179,27 @@ impl Remote {
     }
 }
 
-fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener>> {
-    let Options { listen, http, janus, unix, .. } = options;
-    let none_named = listen.is_empty() && http.is_empty() && janus.is_empty() && unix.is_none();
+fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener<&'static Service>>> {
+    let Options { http, unix, .. } = options;
+    let none_named = protocol::TABLE.iter().all(|entry| (entry.addresses)(options).is_empty()) && unix.is_none();
     let mut listeners = Vec::new();
-    for (named, protocol, flag, default_port) in [
-        (listen, Protocol::Redis, "--listen", Some(6379)),
-        (http, Protocol::Http, "--http", Some(8080)),
-        (janus, Protocol::Janus, "--janus", None),
-    ] {
+    for protocol::Entry { service, flag, addresses, default_port, has_tls } in protocol::TABLE {
         let default = default_port.filter(|_| none_named).map(|port| (Ipv4Addr::LOCALHOST, port).into());
-        for address in named.iter().copied().chain(default) {
+        for address in addresses(options).iter().copied().chain(default) {
             if !may_leave_loopback && !address.ip().to_canonical().is_loopback() {
                 return Err(io::Error::other(format!(
                     "{flag} {address} is not loopback, and anyone who reaches it could publish and subscribe; \
                      set --password, --jwt-secret or --jwt-public-key, or accept that with --no-auth"
                 )));
             }
-            let mut listener = Listener::tcp(address, protocol, flag)?;
-            listener.has_tls = options.tls_cert.is_some() && protocol != Protocol::Janus;
+            let mut listener = Listener::tcp(address, service, flag)?;
+            listener.has_tls = options.tls_cert.is_some() && has_tls;
             listeners.push(listener);
         }
     }
-    listeners.extend(unix.as_ref().map(|path| Listener::unix(path, options.unix_mode, "--unix")).transpose()?);
+    listeners.extend(
+        unix.as_ref().map(|path| Listener::unix(path, options.unix_mode, &protocol::REDIS, "--unix")).transpose()?,
+    );
     if options.tls_cert.is_some() && !listeners.iter().any(|listener| listener.has_tls) {
         return Err(io::Error::other("--tls-cert needs --listen or --http; the Unix socket and Janus have no TLS"));
     }
@@ -214,29 +210,9 @@ fn bind(options: &Options, may_leave_loopback: bool) -> io::Result<Vec<Listener>
     Ok(listeners)
 }
 
-/// One thread's part in the server, and which loop it is, if it is one. With a thread missing,
-/// clients would be left waiting, so all go together.
-struct Duty(Arc<Shared>, Option<usize>);
-
-impl Duty {
-    fn helper(server: &Arc<Shared>) -> Self {
-        Self(Arc::clone(server), None)
-    }
-
-    fn server(&self) -> &Arc<Shared> {
-        &self.0
-    }
-}
-
-impl Drop for Duty {
-    fn drop(&mut self) {
-        self.1.map_or_else(|| self.0.stop(), |index| self.0.go_deaf(index));
-    }
-}
-
 impl Drop for Server {
     fn drop(&mut self) {
-        self.shared.stop();
+        self.remote().stop();
         self.wait();
     }
 }

@@ -69,7 +69,7 @@ impl Callback {
                 followed.handle.set_weight(1);
             }
             Source::Pattern(reader) => {
-                reader.add_pattern(topic.bytes(), since, 1, Some(Arc::downgrade(&callback)));
+                reader.add_pattern(topic.bytes(), since, Default::default(), Some(Arc::downgrade(&callback)));
             }
         };
         // The replay belongs to this call. A flood that outruns the callback does not.

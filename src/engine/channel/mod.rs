@@ -147,8 +147,8 @@ impl Channel {
     }
 
     /// Changes one subscription's weight.
-    pub(crate) fn reweigh(&self, from: u32, to: u32) {
-        self.subscribers.fetch_add(to.wrapping_sub(from), SeqCst);
+    pub(crate) fn reweigh(&self, from: u32, to: u32) -> u32 {
+        self.subscribers.fetch_add(to.wrapping_sub(from), SeqCst)
     }
 
     /// What it counts for against the memory limit, while it is charged.

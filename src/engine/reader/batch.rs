@@ -1,7 +1,7 @@
 //! What a receive returns, and the ways to keep it.
 
 use super::unread::Leases;
-use super::{Following, Reader};
+use super::{Following, Reader, Terms};
 use crate::engine::heavy::Heavy;
 use crate::engine::light::{Leased, Link};
 use crate::engine::log::{Cursor, Run};
@@ -140,7 +140,8 @@ impl Reader {
     /// A poll of a pattern is the first events of a new reader.
     pub(crate) fn poll_pattern(mut self, glob: &[u8], since: Timestamp, limit: usize, timeout: Duration) -> Polled {
         // Like a poll of a channel, it counts as a subscriber only if it may wait.
-        let token = self.add_pattern(glob, since, usize::from(!timeout.is_zero()), None);
+        let token =
+            self.add_pattern(glob, since, Terms { weight: (!timeout.is_zero()).into(), ..Terms::default() }, None);
         // `NOW` is no cursor to hand back: it would skip whatever comes before the next poll.
         let since = match &self.subscriptions[token.0] {
             Following::Pattern(followed) if since == NOW => followed.delivered,
@@ -151,7 +152,7 @@ impl Reader {
         loop {
             let goal = self.engine.latest();
             while count < limit && self.fill(limit - count, Some(goal)) > 0 {
-                count += self.add_batch_to(&mut polled);
+                count += self.parts.iter().map(|part| self.add_part_to(part, &mut polled)).sum::<usize>();
             }
             if polled.has_news() || limit == 0 || deadline.has_passed() {
                 // Without a cursor, a gap is next, and the next poll will find it.
@@ -162,23 +163,22 @@ impl Reader {
         }
     }
 
-    /// Returns how many messages that is.
-    fn add_batch_to(&self, polled: &mut Polled) -> usize {
-        let mut count = 0;
-        for part in &self.parts {
-            match part {
-                Part::Light { lease, link, .. } => {
-                    polled.pieces.push(Piece::Light(Leased { chunk: Arc::clone(&self.leases.0[*lease]), link: *link }));
-                    count += 1;
-                }
-                Part::Run { source, run } => {
-                    let source = &self.sources.all[*source];
-                    polled.pieces.push(Piece::Heavy(Arc::clone(&source.heavy), source.cursor.keep(run)));
-                    count += run.len();
-                }
-                Part::LogGap { gap, .. } | Part::Gap { gap, .. } => polled.gap = Some(gap.joined_to(polled.gap)),
+    /// Adds one part of the latest batch. Returns how many messages that is.
+    pub(super) fn add_part_to(&self, part: &Part, polled: &mut Polled) -> usize {
+        match part {
+            Part::Light { lease, link, .. } => {
+                polled.pieces.push(Piece::Light(Leased { chunk: Arc::clone(&self.leases.0[*lease]), link: *link }));
+                1
+            }
+            Part::Run { source, run } => {
+                let source = &self.sources.all[*source];
+                polled.pieces.push(Piece::Heavy(Arc::clone(&source.heavy), source.cursor.keep(run)));
+                run.len()
+            }
+            Part::LogGap { gap, .. } | Part::Gap { gap, .. } => {
+                polled.gap = Some(gap.joined_to(polled.gap));
+                0
             }
         }
-        count
     }
 }

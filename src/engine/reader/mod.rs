@@ -5,6 +5,8 @@ mod bell;
 mod merge;
 mod named;
 mod pattern;
+#[cfg(feature = "server")]
+mod relay;
 mod sources;
 mod unread;
 
@@ -14,6 +16,7 @@ pub(crate) use sources::Watcher;
 
 use super::inbox::Key;
 use super::park::{Deadline, Pace};
+use super::replay::Reach;
 use super::sync::SeqCst;
 use super::{Engine, Error, Gap, NOW, Result, Timestamp, Token, Topic};
 use batch::Part;
@@ -82,6 +85,21 @@ pub struct Reader {
 enum Following {
     Channel(Named),
     Pattern(Box<FollowedPattern>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    /// How many subscribers a subscription counts as.
+    weight: u32,
+    reach: Reach,
+    /// A pattern's place among those that match one message. By default it comes last.
+    rank: Option<u32>,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        Self { weight: 1, reach: Reach::MaxAge, rank: None }
+    }
 }
 
 /// Closes a reader from another thread.
@@ -154,11 +172,14 @@ impl Reader {
     ///
     /// A message that matches several of a reader's topics arrives once for each.
     pub fn subscribe<'a>(&mut self, topic: impl Into<Topic<'a>>, since: Timestamp) -> Result<Token> {
-        let topic = topic.into();
+        self.subscribe_on(topic.into(), since, Terms::default())
+    }
+
+    fn subscribe_on(&mut self, topic: Topic<'_>, since: Timestamp, terms: Terms) -> Result<Token> {
         self.engine.config().check_topic(topic)?;
         match topic {
-            Topic::Channel(name) => self.add_channel(name, since),
-            Topic::Pattern(glob) => Ok(self.find(topic).unwrap_or_else(|| self.add_pattern(glob, since, 1, None))),
+            Topic::Channel(name) => self.add_channel(name, since, terms),
+            Topic::Pattern(glob) => Ok(self.find(topic).unwrap_or_else(|| self.add_pattern(glob, since, terms, None))),
         }
     }
 

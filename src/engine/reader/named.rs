@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use super::unread::Entry;
-use super::{Following, NAMES_BELL, Reader, source_bell};
+use super::{Following, NAMES_BELL, Reader, Terms, source_bell};
 use crate::engine::channel::{Channel, Head, Held, Seat};
 use crate::engine::inbox::{Inbox, Key};
 use crate::engine::log::Cursor;
@@ -61,7 +61,7 @@ impl Reader {
         seat.map(|seat| Token(seat.key.token as usize)).or_else(|| self.unseated.get(&channel.address()).copied())
     }
 
-    pub(super) fn add_channel(&mut self, name: Name<'_>, since: Timestamp) -> Result<Token> {
+    pub(super) fn add_channel(&mut self, name: Name<'_>, since: Timestamp, terms: Terms) -> Result<Token> {
         let (shared, guard) = (self.engine.shared(), &crossbeam_epoch::pin());
         let channel = shared.hold(name, shared.directory.hash(name))?;
         if let Some(token) = self.token_of(&channel, guard) {
@@ -81,11 +81,12 @@ impl Reader {
             }
             self.unseated.insert(channel.address(), token);
         }
-        let mut cursor = shared.start(&channel, since);
+        let mut cursor = shared.start_within(&channel, since, terms.reach);
         self.gaps.extend(cursor.take_gap().map(|gap| (token, gap)));
-        shared.reweigh(&channel, 0, 1);
+        shared.reweigh(&channel, 0, terms.weight);
         let (sequence, previous) = (cursor.sequence(), cursor.previous());
-        let named = Named { channel, sequence, previous, rank: key.rank, weight: 1, source: NO_SOURCE, is_seated };
+        let named =
+            Named { channel, sequence, previous, rank: key.rank, weight: terms.weight, source: NO_SOURCE, is_seated };
         self.subscriptions.insert(Following::Channel(named));
         self.read_channel(token, 0, cursor, guard);
         Ok(token)

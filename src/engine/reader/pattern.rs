@@ -5,9 +5,10 @@
 //! come in more than one of these ways. The merge delivers in order, so a timestamp tells the repeats.
 
 use super::unread;
-use super::{Following, Reader, pattern_bell, source_bell};
+use super::{Following, Reader, Terms, pattern_bell, source_bell};
 use crate::engine::callback::Callback;
 use crate::engine::channel::{Channel, Head};
+use crate::engine::inbox::Key;
 use crate::engine::light::{Entry, Link};
 use crate::engine::log::Cursor;
 use crate::engine::patterns::Pattern;
@@ -47,11 +48,12 @@ impl Reader {
         &mut self,
         glob: &[u8],
         asked: Timestamp,
-        weight: usize,
+        terms: Terms,
         callback: Option<Weak<Callback>>,
     ) -> Token {
         let ((token, key), guard) = (self.next_key(true), &crossbeam_epoch::pin());
-        let shared = self.engine.shared();
+        let (shared, weight) = (self.engine.shared(), terms.weight as usize);
+        let key = Key { rank: terms.rank.unwrap_or(key.rank), ..key };
         let pattern = shared.patterns.add(glob, key, weight, self.bells.bell(pattern_bell(token)), callback);
         // A push that is later than this has yet to look at the patterns, or raised the timeline.
         let now = shared.timeline.latest();
@@ -59,7 +61,7 @@ impl Reader {
         let in_future = asked > now && asked != NOW;
         let (delivered, cutoff) = match asked {
             NOW => (now, 0),
-            _ => (if in_future { OLDEST } else { asked }, shared.replay_cutoff().min(now)),
+            _ => (if in_future { OLDEST } else { asked }, terms.reach.cutoff(shared).min(now)),
         };
         let is_foreign =
             in_future || (asked != OLDEST && asked < shared.started) || shared.timeline.has_lost_since(asked);

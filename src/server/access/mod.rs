@@ -1,4 +1,4 @@
-//! Who may do what. `client/channels.rs` asks, for every protocol.
+//! Who may do what. `session/rights.rs` asks, for every protocol.
 
 mod claims;
 mod keys;
@@ -17,16 +17,16 @@ use std::time::{Duration, Instant};
 use token::Verifier;
 
 /// How a refusal starts if the credentials are not this server's, and so may be a guess.
-pub(super) const WRONG: &str = "the password or token is wrong";
+pub(crate) const WRONG: &str = "the password or token is wrong";
 
 #[derive(Default)]
-pub(super) struct Rights {
+pub(crate) struct Rights {
     publish: Vec<String>,
     subscribe: Vec<String>,
     /// It may see the server's figures, and see and close other connections.
-    pub(super) is_admin: bool,
+    pub(crate) is_admin: bool,
     /// It has shown credentials, or none are needed.
-    pub(super) is_authenticated: bool,
+    pub(crate) is_authenticated: bool,
     expires: Option<Instant>,
     /// The token that gave these, so that a connection which repeats it is spared the check.
     proof: Option<Digest>,
@@ -34,31 +34,31 @@ pub(super) struct Rights {
 
 impl Rights {
     #[inline]
-    pub(super) fn may_publish(&self, channel: Name<'_>) -> bool {
+    pub(crate) fn may_publish(&self, channel: Name<'_>) -> bool {
         self.publish.iter().any(|glob| glob == "*" || glob_matches(glob.as_bytes(), channel.bytes))
     }
 
     /// A pattern is allowed only if all that it could ever match is.
-    pub(super) fn may_subscribe(&self, topic: Topic<'_>) -> bool {
+    pub(crate) fn may_subscribe(&self, topic: Topic<'_>) -> bool {
         let allows = if matches!(topic, Topic::Pattern(_)) { glob_covers } else { glob_matches };
         self.subscribe.iter().any(|glob| glob == "*" || allows(glob.as_bytes(), topic.bytes()))
     }
 
-    pub(super) fn are_none(&self) -> bool {
+    pub(crate) fn are_none(&self) -> bool {
         !self.is_authenticated && self.subscribe.is_empty()
     }
 
     /// When a connection that gets these `now` must end.
-    pub(super) fn end(&self, now: Instant, strangers_time: Duration) -> Option<Instant> {
+    pub(crate) fn end(&self, now: Instant, strangers_time: Duration) -> Option<Instant> {
         if self.is_authenticated { self.expires } else { Some(now + strangers_time) }
     }
 }
 
-pub(super) struct Access {
+pub(crate) struct Access {
     /// Digests have one length, so comparing them does not give the password's away.
     password: Option<Digest>,
     verifier: Verifier,
-    pub(super) anyones: Arc<Rights>,
+    pub(crate) anyones: Arc<Rights>,
     all: Arc<Rights>,
 }
 
@@ -67,7 +67,7 @@ fn same(known: Option<&Digest>, given: &Digest) -> bool {
 }
 
 impl Access {
-    pub(super) fn new(options: &AccessOptions) -> io::Result<Self> {
+    pub(crate) fn new(options: &AccessOptions) -> io::Result<Self> {
         let password = Secret::read(options.password.as_ref(), options.password_file.as_deref(), "--password")?;
         let password = password.map(|password| digest(&SHA256, password.as_bytes()));
         let verifier = Verifier::new(options)?;
@@ -78,12 +78,12 @@ impl Access {
         Ok(Self { password, verifier, anyones: if is_open { Arc::clone(&all) } else { public() }, all })
     }
 
-    pub(super) fn has_credentials(&self) -> bool {
+    pub(crate) fn has_credentials(&self) -> bool {
         self.password.is_some() || self.verifier.has_keys()
     }
 
     /// What `proof` gives to a connection that has `current`. A server without credentials ignores it.
-    pub(super) fn rights(&self, proof: Option<&[u8]>, current: &Arc<Rights>) -> Outcome<Arc<Rights>> {
+    pub(crate) fn rights(&self, proof: Option<&[u8]>, current: &Arc<Rights>) -> Outcome<Arc<Rights>> {
         let Some(proof) = proof.filter(|_| self.has_credentials()) else { return Ok(Arc::clone(&self.anyones)) };
         let given = digest(&SHA256, proof);
         if same(self.password.as_ref(), &given) {

@@ -21,4 +21,4 @@ pub use secret::Secret;
 pub(super) use secret::read;
 pub(super) use sizing::Sizes;
 pub use values::{parse_address, parse_duration};
-pub(super) use values::{parse_glob, parse_origin, without_port};
+pub(crate) use values::{parse_glob, parse_origin, without_port};

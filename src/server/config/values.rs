@@ -12,7 +12,7 @@ pub(super) fn parse_size(text: &str) -> Result<usize, String> {
 }
 
 /// A size in the largest unit that divides it, as in `256MiB`.
-pub(in crate::server) fn format_size(bytes: usize) -> String {
+pub(crate) fn format_size(bytes: usize) -> String {
     match bytes.trailing_zeros() {
         20.. => format!("{}MiB", bytes >> 20),
         10.. => format!("{}KiB", bytes >> 10),
@@ -73,7 +73,7 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 /// The host of `HOST[:PORT]`.
-pub(in crate::server) fn without_port(authority: &str) -> &str {
+pub(crate) fn without_port(authority: &str) -> &str {
     let split = authority.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
     split.map_or(authority, |(host, _)| host)
 }
@@ -83,7 +83,7 @@ fn is_authority(text: &str) -> bool {
 }
 
 /// An origin, spelt as a browser would send it.
-pub(in crate::server) fn parse_origin(text: &str) -> Result<String, String> {
+pub(crate) fn parse_origin(text: &str) -> Result<String, String> {
     let text = text.trim().trim_end_matches('/').to_ascii_lowercase();
     match text.split_once("://") {
         None if text == "*" => Ok(text),
@@ -106,7 +106,7 @@ pub(super) fn parse_host(text: &str) -> Result<String, String> {
         .ok_or_else(|| "expected a name such as example.com".into())
 }
 
-pub(in crate::server) fn parse_glob(text: &str) -> Result<String, &'static str> {
+pub(crate) fn parse_glob(text: &str) -> Result<String, &'static str> {
     Some(text.trim()).filter(|glob| !glob.is_empty()).map(String::from).ok_or("expected a glob such as 'news.*'")
 }
 

@@ -1,20 +1,23 @@
 //! Keeps one loop's connection buffers within its share of `max_buffers`.
 //!
-//! Input can wait in the kernel. So once unfinished requests take a quarter of the share, the long
-//! ones are read one at a time. Output cannot wait, so past the whole share the heaviest connections
-//! are closed.
+//! Input can wait in the kernel. So once unfinished requests take a quarter of the share, the long ones are read
+//! one at a time. Frames are a cache, and past the whole share they are dropped. Only if that is not enough are
+//! connections closed: those with the most in unread replies and unfinished requests.
 
 use super::EventLoop;
-use crate::server::connection::Held;
+use super::connection::{Held, State};
+use crate::server::delivery::footprint;
 use crate::server::failure::Status;
-use crate::server::fanout;
+use crate::server::session::Wait;
 use std::cmp::Reverse;
 use std::time::Instant;
 
-/// A request is long from this size on.
-const LONG: usize = 16 << 10;
+/// Up to this size a request is read however much the others hold.
+const SHORT: usize = 16 << 10;
+/// Up to this size it is read until they hold half of the share, so that slow uploads do not hold it up.
+const MEDIUM: usize = 1 << 20;
 /// The longest request of a client that has not authenticated. It is more than any HTTP head.
-const STRANGERS_INPUT: usize = 36 << 10;
+const ANONYMOUS_INPUT: usize = 36 << 10;
 
 #[derive(Default)]
 pub(super) struct Budget {
@@ -26,7 +29,7 @@ pub(super) struct Budget {
 
 impl Budget {
     pub(super) fn used(&self) -> usize {
-        self.held.input + self.held.output + fanout::footprint()
+        self.held.input + self.held.output + footprint()
     }
 
     pub(super) fn due(&self) -> Option<Instant> {
@@ -41,18 +44,24 @@ impl Budget {
 }
 
 impl EventLoop {
+    fn share(&self) -> usize {
+        self.shared.services.sizes.buffer_share
+    }
+
     fn is_input_tight(&self) -> bool {
-        self.budget.held.input > self.server.buffer_share / 4
+        self.budget.held.input > self.share() / 4
     }
 
     /// How much a connection may read now. If nothing, it will be served again when that changes.
     pub(super) fn room_to_read(&mut self, key: usize) -> Option<usize> {
         let connection = &self.connections[key];
-        if !connection.rights.is_authenticated || (self.is_input_tight() && connection.held.input < LONG) {
-            return Some(LONG);
+        let long = if self.budget.held.input < self.share() / 2 { MEDIUM } else { SHORT };
+        if !connection.peer.rights().is_authenticated || (self.is_input_tight() && connection.held.input < long) {
+            return Some(SHORT);
         }
-        let turn = (key, self.now + self.server.options.request_timeout);
-        if self.is_input_tight() && !connection.unfinished && self.budget.favoured.get_or_insert(turn).0 != key {
+        let turn = (key, self.now + self.shared.services.options.request_timeout);
+        if self.is_input_tight() && !connection.link.is_unfinished && self.budget.favoured.get_or_insert(turn).0 != key
+        {
             self.budget.waiting.push(key);
             return None;
         }
@@ -62,12 +71,13 @@ impl EventLoop {
     /// Counts what a connection keeps of its input.
     pub(super) fn count_input(&mut self, key: usize) {
         let connection = &mut self.connections[key];
-        let input = connection.unused.len() + connection.session.as_ref().map_or(0, |session| session.held());
-        let input = input + connection.errand.as_ref().map_or(0, |errand| errand.size + errand.replies.len());
+        let in_protocol = if let State::Open(protocol) = &connection.state { protocol.held() } else { 0 };
+        let input = connection.unused.len() + in_protocol + connection.peer.pending().1;
         let old = connection.held;
         connection.held.input = input;
         self.budget.replace(key, old, connection.held);
-        if input > STRANGERS_INPUT && !connection.rights.is_authenticated && !connection.unfinished {
+        let is_complete = connection.link.is_unfinished || connection.peer.wait() != Wait::None;
+        if input > ANONYMOUS_INPUT && !connection.peer.rights().is_authenticated && !is_complete {
             self.counters().refusals.add(1);
             self.dismiss(
                 key,
@@ -78,30 +88,40 @@ impl EventLoop {
 
     #[inline]
     pub(super) fn keep_budget(&mut self) {
-        if self.budget.used() > self.server.buffer_share {
-            self.shed_heaviest();
+        if self.budget.used() > self.share() {
+            self.make_room();
         }
         if !self.budget.waiting.is_empty() {
             match self.budget.favoured {
                 Some((key, due)) if self.is_input_tight() && due <= self.now => self.shed(key),
                 Some(_) if self.is_input_tight() => {}
-                _ => self.ready.extend(self.budget.waiting.drain(..)),
+                _ => {
+                    let waiting = std::mem::take(&mut self.budget.waiting);
+                    self.relist(waiting);
+                }
             }
         }
     }
 
     #[cold]
-    fn shed_heaviest(&mut self) {
-        let mut keys: Vec<_> = self.connections.iter().map(|(key, _)| key).collect();
-        keys.sort_by_cached_key(|&key| {
-            let Held { input, output } = self.connections[key].held;
-            Reverse(input + output + self.fanout.lag(key))
-        });
+    fn make_room(&mut self) {
         // To somewhat below the limit, so that this is rare.
-        let goal = self.server.buffer_share - self.server.buffer_share / 8;
-        for key in keys {
-            if self.budget.used() > goal {
-                self.shed(key);
+        let goal = self.share() - self.share() / 8;
+        self.delivery.release_memory(goal.saturating_sub(self.budget.held.input + self.budget.held.output));
+        if self.budget.used() <= self.share() - self.share() / 16 {
+            return;
+        }
+        let weights = self.connections.iter().flat_map(|(key, connection)| {
+            let own = connection.held.input + connection.held.output + self.delivery.outbox_bytes(key);
+            [(self.delivery.frame_memory(key), key, true), (own, key, false)]
+        });
+        let mut weights = Vec::from_iter(weights.filter(|weight| weight.0 > 0));
+        weights.sort_unstable_by_key(|weight| Reverse(weight.0));
+        for (_, key, is_frames) in weights {
+            match self.connections.contains(key) && self.budget.used() > goal {
+                true if is_frames => self.delivery.drop_frames(key),
+                true => self.shed(key),
+                false => {}
             }
         }
     }
@@ -111,15 +131,14 @@ impl EventLoop {
         log_limited!(
             Warn,
             "closing {}: connections hold more than --max-buffers allows",
-            self.connections[key].wire.peer()
+            self.connections[key].link.wire.peer()
         );
+        self.delivery.leave_all(key);
         self.dismiss(key, Some(&Status::Unavailable.because("the server's buffers are full; see max-buffers")));
         // One with output left cannot be waited for.
-        if self
-            .connections
-            .get(key)
-            .is_some_and(|connection| connection.held.output + connection.held.input > 0 || self.fanout.has_output(key))
-        {
+        if self.connections.get(key).is_some_and(|connection| {
+            connection.held.output + connection.held.input > 0 || !self.delivery.is_drained(key)
+        }) {
             self.close(key);
         }
     }

@@ -1,99 +1,136 @@
-//! Reading from connections, and giving their sessions turns.
+//! Reading from connections, and giving their protocols turns.
 
+use super::connection::{Input, State};
+use super::timers::Timer;
 use super::{EventLoop, Stage};
-use crate::Polled;
-use crate::server::client::{Client, STRANGERS_REPLIES, Turn};
-use crate::server::connection::{Phase, Timer};
-use crate::server::fanout::Loss;
-use crate::server::protocol::Cue;
+use crate::server::session::{Cue, Session, Transport, Turn, Wait};
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 pub(super) const READ_BYTES: usize = 128 << 10;
-/// What a connection may still publish in one spell of congestion, so that a flood does not hold
-/// up a trickle.
-const TRICKLE_BYTES: usize = 2048;
+/// A connection that has sent this much at once is heavy.
+const HEAVY_BYTES: usize = 4096;
+/// How long the light connections are served in one turn of the loop, and then the heavy ones.
+const SLICES: [Duration; 2] = [Duration::from_millis(1), Duration::from_micros(200)];
+/// A connection's input waits while it has this many replies pending, or this many bytes in them.
+const MAX_PENDING: (usize, usize) = (32, 1 << 20);
 
-/// This loop's part in back-pressure.
+/// The connections with input to act on: the light ones, and the heavy ones.
 #[derive(Default)]
-pub(super) struct Throttle {
-    congested: bool,
-    /// Counts spells of congestion.
-    spell: u64,
-    /// Bytes that have been published in this one.
-    trickled: usize,
-    /// Connections with input that must wait for its end.
-    paused: Vec<usize>,
+pub(super) struct Ready([VecDeque<usize>; 2]);
+
+impl Ready {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.iter().all(VecDeque::is_empty)
+    }
+}
+
+/// How long one turn of the loop has spent on input.
+#[derive(Default)]
+pub(super) struct InputTime {
+    pub(super) all: Duration,
+    /// On input that published nothing.
+    pub(super) without_publishes: Duration,
 }
 
 impl EventLoop {
-    /// Puts a connection on the list to be served, if there is a reason to.
+    /// Puts a connection on a list to be served, if there is a reason to.
+    #[inline]
     pub(super) fn list(&mut self, key: usize) {
         let Some(connection) = self.connections.get_mut(key) else { return };
-        let due = if connection.errand.is_some() {
-            false
-        } else if connection.wait.is_some() {
-            connection.peer_closed
-        } else {
-            connection.readable || connection.unfinished
+        connection.link.is_unfinished |= connection.peer.try_end_wait(&self.delivery, key);
+        let is_due = match connection.peer.wait() {
+            Wait::None => connection.link.has_unread_input(),
+            Wait::Poll => connection.link.has_hung_up,
+            Wait::Replies | Wait::Messages(_) => false,
         };
-        if due && !std::mem::replace(&mut connection.listed, true) {
-            self.ready.push_back(key);
+        if is_due && !std::mem::replace(&mut connection.link.is_listed, true) {
+            self.ready.0[usize::from(connection.is_heavy)].push_back(key);
         }
     }
 
-    /// Reads once from a connection, acts on it, and answers.
-    pub(super) fn serve(&mut self, key: usize) {
-        let Some(connection) = self.connections.get_mut(key).filter(|connection| connection.listed) else { return };
-        let (is_open, throttle, window) =
-            (connection.phase == Phase::Open, &mut self.throttle, self.server.pressure.window as usize);
-        let has_had_its_share = connection.published.0 == throttle.spell && connection.published.1 > TRICKLE_BYTES;
-        if is_open && self.stage != Stage::Serving {
-            return;
+    /// Takes connections that were listed, and have been put off, back.
+    pub(super) fn relist(&mut self, keys: Vec<usize>) {
+        for key in keys {
+            if let Some(connection) = self.connections.get(key) {
+                self.ready.0[usize::from(connection.is_heavy)].push_back(key);
+            }
         }
-        if is_open && throttle.congested && (has_had_its_share || throttle.trickled > window) {
-            return throttle.paused.push(key);
+    }
+
+    pub(super) fn serve_ready(&mut self) -> InputTime {
+        let (mut time, mut last) = (InputTime::default(), self.now);
+        for (list, slice) in SLICES.into_iter().enumerate() {
+            let end = time.all + slice;
+            for _ in 0..self.ready.0[list].len() {
+                let Some(key) = self.ready.0[list].pop_front_if(|_| time.all < end) else { break };
+                let has_published = self.serve(key);
+                self.keep_budget();
+                let now = Instant::now();
+                let took = now - std::mem::replace(&mut last, now);
+                time.all += took;
+                time.without_publishes += if has_published { Duration::ZERO } else { took };
+            }
         }
-        let room = if throttle.congested { TRICKLE_BYTES } else { READ_BYTES.min(window) };
-        let most_replies = if connection.rights.is_authenticated {
-            self.server.options.max_lag.unwrap_or(64 << 20) / 2
-        } else {
-            STRANGERS_REPLIES
-        };
-        if connection.errand.is_some() {
-            connection.listed = false;
-        } else if connection.wait.is_some() {
-            connection.listed = false;
-            // If it has hung up, nobody is left to wait for.
-            if connection.peer_closed {
+        time
+    }
+
+    /// Reads once from a connection, acts on it, and answers. Returns whether it has published.
+    fn serve(&mut self, key: usize) -> bool {
+        let Some(connection) = self.connections.get_mut(key).filter(|it| it.link.is_listed) else { return false };
+        let (peer, mut room) = (&connection.peer, READ_BYTES);
+        if connection.is_open() {
+            let (pending, unread) = (peer.pending(), self.delivery.outbox_bytes(key));
+            if self.stage != Stage::Serving {
+                return false;
+            }
+            if peer.wait() == Wait::Poll && connection.link.has_hung_up {
+                // Nobody is left to wait for.
+                connection.link.is_listed = false;
                 self.begin_closing(key);
+                self.write(key);
+                return false;
             }
-        } else if is_open && self.fanout.reply_lag(key) > most_replies {
-            // It asks faster than it reads. The next write to it lists it again.
-            connection.listed = false;
-            return;
-        } else {
-            let Some(affordable) = self.room_to_read(key) else { return };
-            self.connections[key].listed = false;
-            let before = self.connections[key].published;
-            self.read_and_act(key, room.min(affordable));
-            if self.connections.get(key).is_some_and(|connection| connection.published != before) {
-                self.deliver_first();
+            let asks_too_fast = pending.0 >= MAX_PENDING.0
+                || pending.1 >= MAX_PENDING.1
+                || unread > self.shared.services.max_unread(peer.rights());
+            if peer.wait() != Wait::None || asks_too_fast {
+                // The next write to it, or answer for it, lists it again.
+                connection.link.is_listed = false;
+                return false;
             }
+            let allowed = self.throttle.room(key, &connection.usage);
+            let Some(allowed) = allowed.and_then(|allowed| Some(allowed.min(self.room_to_read(key)?))) else {
+                return false;
+            };
+            room = room.min(allowed);
+        }
+        self.connections[key].link.is_listed = false;
+        let before = self.published;
+        self.read_and_act(key, room);
+        let has_published = self.published != before;
+        if has_published {
+            self.deliver_first();
         }
         self.write(key);
+        has_published
     }
 
     fn read_and_act(&mut self, key: usize, room: usize) {
         let connection = &mut self.connections[key];
-        let resuming = std::mem::take(&mut connection.unfinished);
-        let len = if resuming { 0 } else { connection.read(&mut self.input[..room]) };
-        if connection.at_end {
+        let is_resuming = std::mem::take(&mut connection.link.is_unfinished);
+        let len = if is_resuming { 0 } else { connection.link.read(&mut self.input[..room]) };
+        if connection.link.input == Input::Ended {
             return self.begin_closing(key);
         }
-        if connection.phase != Phase::Open || (len == 0 && !resuming) {
+        if !connection.is_open() || (len == 0 && !is_resuming) {
             return;
         }
-        connection.active = self.now;
+        if !is_resuming {
+            connection.peer.note_input();
+        }
+        (connection.link.active, connection.is_heavy) = (self.now, len + connection.unused.len() >= HEAVY_BYTES);
         let (mut unused, input) = (std::mem::take(&mut connection.unused), std::mem::take(&mut self.input));
         self.counters().bytes_in.add(len);
         if unused.is_empty() {
@@ -107,92 +144,76 @@ impl EventLoop {
             }
         }
         self.input = input;
-        if self.connections[key].phase == Phase::Open {
+        if self.connections[key].is_open() {
             self.connections[key].unused = unused;
             self.count_input(key);
         }
     }
 
-    pub(super) fn bring_news(&mut self, key: usize, wait: u64, polled: &Polled) {
-        if self
-            .connections
-            .get(key)
-            .and_then(|connection| connection.wait.as_ref())
-            .is_some_and(|own| own.number == wait)
-        {
-            self.interrupt(key, Cue::News(polled));
-        }
-    }
-
-    /// Gives a session a turn that its own input did not cause. That ends its wait and its alarm.
+    /// Gives a protocol a turn that its own input did not cause.
     pub(super) fn interrupt(&mut self, key: usize, cue: Cue<'_>) {
-        self.set_deadline(key, Timer::Alarm, None);
-        // Kept until the session has acted, so that the channel cannot retire under its cursor.
-        let wait = self.connections[key].wait.take();
-        self.waiting -= usize::from(wait.is_some());
-        self.give_turn(key, cue);
-        self.connections[key].unfinished |= wait.is_some();
+        if matches!(cue, Cue::PollEnded(_)) {
+            self.set_deadline(key, Timer::Poll, None);
+            self.connections[key].peer.end_wait();
+            self.connections[key].link.is_unfinished = true;
+            self.give_turn(key, cue);
+            // Only now, so that the channel cannot retire under the poll's cursor.
+            self.delivery.end_poll(key);
+        } else {
+            self.give_turn(key, cue);
+        }
         // Not written now: thousands can be due at once, and the sweep takes turns with input.
-        self.fanout.enqueue(key);
-        self.list(key);
+        self.delivery.reschedule(key);
+        if self.connections[key].is_open() { self.list(key) } else { _ = self.write(key) }
     }
 
-    /// Returns how much of its input the session used.
+    /// Returns how much of its input the protocol used.
     pub(super) fn give_turn(&mut self, key: usize, cue: Cue<'_>) -> usize {
-        let Some(mut session) = self.connections[key].session.take() else { return 0 };
-        let mut client = Client {
-            index: self.index,
-            key,
-            server: &self.server,
-            connections: &mut self.connections,
-            fanout: &mut self.fanout,
-            out: &mut self.replies,
-            closing: false,
-            turn: Turn::default(),
-        };
-        let Ok(used) = catch_unwind(AssertUnwindSafe(|| session.act(&mut client, cue))) else {
+        let connection = &mut self.connections[key];
+        let State::Open(protocol) = &mut connection.state else { return 0 };
+        let (place, delivery) = ((&self.shared.services, self.index), (&mut self.delivery, key));
+        let mut session = Session::new(place, delivery, &mut connection.peer, &connection.link, &mut self.replies);
+        let outcome = catch_unwind(AssertUnwindSafe(|| (protocol.act(&mut session, cue), session.end_turn())));
+        let Ok((used, turn)) = outcome else {
             self.counters().panics.add(1);
-            log_limited!(Error, "closing {}, because serving it panicked", self.connections[key].wire.peer());
+            log_limited!(Error, "closing {}, because serving it panicked", self.connections[key].link.wire.peer());
             self.replies.clear();
-            self.waiting += usize::from(self.connections[key].wait.is_some());
-            self.fanout.cut_short(key, Loss::Killed);
+            self.delivery.end_reply();
+            self.delivery.abandon(key);
             self.begin_closing(key);
             return 0;
         };
-        client.end_turn();
-        let Client { closing, turn, .. } = client;
         self.replies.shrink_to(READ_BYTES);
-        let connection = &mut self.connections[key];
-        connection.session = Some(session);
-        connection.unfinished |= turn.yielded;
-        self.waiting += usize::from(connection.wait.is_some());
-        if turn.published > 0 {
-            let earlier = if connection.published.0 == self.throttle.spell { connection.published.1 } else { 0 };
-            connection.published = (self.throttle.spell, earlier.saturating_add(turn.published));
-            self.throttle.trickled += if self.throttle.congested { turn.published } else { 0 };
-            self.server.pressure.add_published(self.index, turn.published);
-            self.feel_pressure();
-        }
-        if let Some(alarm) = turn.alarm {
-            self.set_deadline(key, Timer::Alarm, alarm);
-        }
-        if let Some(expiry) = turn.expiry {
-            self.set_deadline(key, Timer::Expiry, expiry);
-        }
-        if let Some(errand) = turn.errand {
-            self.begin_errand(key, errand);
-        }
-        if closing {
-            self.begin_closing(key);
-        }
+        self.carry_out(key, turn);
         used
     }
 
-    pub(super) fn feel_pressure(&mut self) {
-        let (throttle, congested) = (&mut self.throttle, self.server.pressure.is_congested(self.index));
-        if std::mem::replace(&mut throttle.congested, congested) && !congested {
-            (throttle.spell, throttle.trickled) = (throttle.spell + 1, 0);
-            self.ready.extend(throttle.paused.drain(..));
+    fn carry_out(&mut self, key: usize, turn: Turn) {
+        let (connection, sequencer) = (&mut self.connections[key], &self.shared.services.sequencer);
+        connection.link.is_unfinished |= turn.has_yielded;
+        connection.is_heavy |= turn.has_yielded;
+        if let Wait::Messages(cursor) = connection.peer.wait()
+            && !self.delivery.has_encoded(cursor)
+        {
+            self.awaiting_encoding.push_back((cursor, key));
+        }
+        if turn.load.bytes > 0 {
+            self.published += 1;
+            sequencer.add_load(self.index, turn.load);
+            let released =
+                self.throttle.charge(&mut connection.usage, turn.load, sequencer.pressure().congestion(self.index));
+            self.relist(released);
+        }
+        for (timer, change) in
+            [(Timer::Alarm, turn.alarm), (Timer::Expiry, turn.expiry), (Timer::Poll, turn.poll_end.map(Some))]
+        {
+            change.inspect(|&deadline| self.set_deadline(key, timer, deadline));
+        }
+        if !turn.requests.is_empty() {
+            self.send_requests(key, turn.requests);
+        }
+        if turn.is_closing {
+            self.begin_closing(key);
         }
     }
 }

@@ -4,105 +4,130 @@
 //! turn reads input, encodes what is new, and then writes to only a *few* connections, giving each
 //! all that it lacks. The busier the loop, the more has gathered when a connection's turn comes.
 //! Batches grow with the load, and a quiet loop sends at once.
+//!
+//! Neither side can starve the other. Reading has a slice of time in each turn. Writing gets as long as the input
+//! took that published nothing, and as long as all input took once subscribers have waited for some time.
 
 mod budget;
-mod errands;
+mod connection;
 mod input;
 mod lifecycle;
+mod mailbox;
 mod output;
+mod queries;
+mod requests;
+mod shared;
+mod throttle;
+mod timers;
 
-use super::connection::{Connection, Timer};
-use super::fanout::Fanout;
-use super::listener::{Acceptor, Listener};
-use super::shared::{Counters, Mail, Shared};
+pub(crate) use mailbox::Mail;
+pub(crate) use shared::Shared;
+
+use crate::Timestamp;
+use crate::server::delivery::Delivery;
+use crate::server::net::{Acceptor, Listener};
+use crate::server::observe::Counters;
+use crate::server::session::Service;
 use budget::Budget;
-use errands::Errands;
-use input::Throttle;
+use connection::Connection;
+use input::Ready;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 use output::Round;
+use queries::Search;
 use slab::Slab;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
+use throttle::Throttle;
+use timers::Timers;
 
-pub(super) const DOOR: Token = Token(usize::MAX);
+const MAILBOX: Token = Token(usize::MAX);
 const LISTENERS: Token = Token(usize::MAX - 1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Serving,
     /// It takes no input, and waits until no other loop does.
-    Deaf,
+    InputStopped,
     /// Its connections have until then.
     Closing(Instant),
 }
 
-pub(super) struct EventLoop {
+pub(crate) struct EventLoop {
     index: usize,
-    server: Arc<Shared>,
+    shared: Arc<Shared>,
+    stage: Stage,
     poll: Poll,
     waker: Waker,
-    acceptor: Acceptor,
+    acceptor: Acceptor<&'static Service>,
     connections: Slab<Connection>,
-    fanout: Fanout,
+    delivery: Delivery,
     /// When this turn began.
     now: Instant,
-    /// Connections with input to act on.
-    ready: VecDeque<usize>,
-    /// Connections that are due `Cue::Drained`.
-    drained: VecDeque<usize>,
+    timers: Timers,
+    ready: Ready,
     throttle: Throttle,
-    round: Round,
-    more_to_encode: bool,
-    deadlines: BTreeSet<(Instant, usize, Timer)>,
-    /// Connections that are waiting for news.
-    waiting: usize,
-    errands: Errands,
     budget: Budget,
-    stage: Stage,
+    round: Round,
+    /// Counts the protocols' turns that have published.
+    published: u64,
+    has_encoded_all: bool,
+    /// Connections whose input waits for their messages up to a cursor that the loop has yet to reach.
+    awaiting_encoding: VecDeque<(Timestamp, usize)>,
+    /// Replies that wait for another thread, and whether this turn has given the sequencer more of them.
+    pending: usize,
+    has_submitted: bool,
+    searches: VecDeque<Search>,
     input: Vec<u8>,
     replies: Vec<u8>,
 }
 
 impl EventLoop {
-    pub(super) fn register(poll: &Poll, listeners: &[Listener]) -> io::Result<()> {
-        let register = |listener: &Listener| {
+    pub(crate) fn register(poll: &Poll, listeners: &[Listener<&'static Service>]) -> io::Result<()> {
+        listeners.iter().try_for_each(|listener| {
             poll.registry().register(&mut SourceFd(&listener.socket.as_raw_fd()), LISTENERS, Interest::READABLE)
-        };
-        listeners.iter().try_for_each(register)
+        })
     }
 
-    pub(super) fn new(index: usize, server: Arc<Shared>, poll: Poll, listeners: Vec<Listener>) -> Self {
+    pub(crate) fn new(
+        index: usize,
+        shared: Arc<Shared>,
+        poll: Poll,
+        listeners: Vec<Listener<&'static Service>>,
+    ) -> Self {
+        let services = &shared.services;
         Self {
             index,
+            stage: Stage::Serving,
             poll,
-            waker: Arc::clone(&server.doors[index]).into(),
+            waker: Arc::clone(&shared.mailboxes[index]).into(),
             acceptor: Acceptor::new(listeners),
             // Memory that is not touched costs nothing, and growing would leave the old copy behind.
-            connections: Slab::with_capacity(server.max_connections.min(1 << 15)),
-            fanout: Fanout::new(&server.engine, server.options.max_lag.unwrap_or(64 << 20)),
+            connections: Slab::with_capacity(services.sizes.max_connections.min(1 << 15)),
+            delivery: services.new_delivery(),
             now: Instant::now(),
-            ready: VecDeque::new(),
-            drained: VecDeque::new(),
-            throttle: Throttle::default(),
-            round: Round::default(),
-            more_to_encode: false,
-            deadlines: BTreeSet::new(),
-            waiting: 0,
-            errands: Errands::default(),
+            timers: Timers::new(),
+            ready: Ready::default(),
+            throttle: Throttle::new(services.sequencer.pressure().window),
             budget: Budget::default(),
-            stage: Stage::Serving,
+            round: Round::new(),
+            published: 0,
+            has_encoded_all: true,
+            awaiting_encoding: VecDeque::new(),
+            pending: 0,
+            has_submitted: false,
+            searches: VecDeque::new(),
             input: vec![0; input::READ_BYTES],
             replies: Vec::new(),
-            server,
+            shared,
         }
     }
 
-    pub(super) fn run(mut self) -> io::Result<()> {
+    pub(crate) fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(1024);
         while !self.has_stopped() {
             let timeout = self.prepare_to_wait();
@@ -111,79 +136,77 @@ impl EventLoop {
         Ok(())
     }
 
-    pub(super) fn turn(&mut self, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
+    pub(crate) fn turn(&mut self, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
         match self.poll.poll(events, timeout) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-            _ => self.fanout.reader.stay_awake(),
+            _ => self.now = Instant::now(),
         }
-        self.now = Instant::now();
+        self.delivery.wake(self.now);
         events.iter().for_each(|event| self.note(event));
         self.keep_time();
-        for _ in 0..self.ready.len() {
-            if let Some(key) = self.ready.pop_front() {
-                self.serve(key);
-                self.keep_budget();
-            }
+        self.acceptor.accept(self.now).into_iter().for_each(|arrival| self.deal(arrival));
+        let input = self.serve_ready();
+        if std::mem::take(&mut self.has_submitted) {
+            self.shared.services.sequencer.flush();
         }
-        self.more_to_encode = self.encode();
-        while let Some((key, loss)) = self.fanout.cut_off.pop() {
-            self.drop_client(key, loss);
-        }
-        self.sweep();
-        self.turn_a_page();
+        self.has_encoded_all = self.encode();
+        self.bring_news();
+        self.sweep(&input);
+        self.continue_search();
         self.keep_budget();
-        self.feel_pressure();
+        self.apply_back_pressure();
         self.count();
         Ok(())
     }
 
+    fn apply_back_pressure(&mut self) {
+        let released = self.throttle.update(self.shared.services.sequencer.pressure().congestion(self.index));
+        self.relist(released);
+    }
+
     fn counters(&self) -> &Counters {
-        &self.server.counters[self.index]
+        &self.shared.services.metrics.loops[self.index]
     }
 
-    fn count(&mut self) {
-        let deliveries = std::mem::take(&mut self.fanout.deliveries);
-        self.counters().deliveries.add(deliveries);
-        self.counters().connections.set(self.connections.len());
-        self.counters().subscribed.set(self.fanout.subscribed);
-        self.counters().buffered.set(self.budget.used());
-        self.counters().waiting.set(self.waiting);
+    fn count(&self) {
+        let (counters, tally) = (self.counters(), self.delivery.tally());
+        counters.deliveries.set(tally.deliveries);
+        counters.connections.set(self.connections.len());
+        counters.subscribed.set(tally.subscribers);
+        counters.behind.set(tally.behind);
+        counters.buffered.set(self.budget.used());
+        counters.waiting.set(tally.long_polls);
     }
 
-    pub(super) fn prepare_to_wait(&mut self) -> Option<Duration> {
-        let busy = self.more_to_encode
-            || self.owes_report()
-            || [&self.ready, &self.drained, &self.fanout.queue].iter().any(|it| !it.is_empty());
-        if busy || !self.fanout.reader.sleep(&self.waker) {
+    /// How long the next turn may wait for an event.
+    pub(crate) fn prepare_to_wait(&mut self) -> Option<Duration> {
+        let is_idle = self.has_encoded_all
+            && self.ready.is_empty()
+            && self.searches.is_empty()
+            && self.awaiting_encoding.is_empty()
+            && !self.owes_report();
+        if !is_idle || !self.delivery.sleep(&self.waker) {
             return Some(Duration::ZERO);
         }
-        let next = self
-            .deadlines
-            .first()
-            .map(|first| first.0)
-            .into_iter()
-            .chain(self.acceptor.due)
-            .chain(self.budget.due())
-            .min();
+        let next =
+            [self.timers.due(), self.acceptor.due, self.budget.due(), self.delivery.due()].into_iter().flatten().min();
         next.map(|next| next.saturating_duration_since(Instant::now()))
     }
 
     fn note(&mut self, event: &mio::event::Event) {
         match event.token() {
-            DOOR => {
-                let mail = std::mem::take(&mut *self.server.doors[self.index].mail());
-                mail.into_iter().for_each(|mail| self.open_mail(mail));
-            }
+            MAILBOX => self.shared.mailboxes[self.index].take().into_iter().for_each(|mail| self.open_mail(mail)),
             LISTENERS => _ = self.acceptor.due.get_or_insert(self.now),
             Token(key) => {
-                let Some(connection) = self.connections.get_mut(key) else { return };
-                connection.peer_closed |= event.is_read_closed() || event.is_error();
-                connection.readable |= event.is_readable() || connection.peer_closed;
+                let Some(Connection { link, .. }) = self.connections.get_mut(key) else { return };
+                let has_hung_up = event.is_read_closed() || event.is_error();
+                if event.is_readable() || has_hung_up {
+                    link.note_readable(has_hung_up);
+                }
                 if event.is_writable() || event.is_error() {
-                    self.fanout.unblock(key);
-                    if connection.wire.unsent() > 0 {
+                    self.delivery.unblock(key);
+                    if link.wire.unsent() > 0 {
                         self.write(key);
-                        return;
                     }
                 }
                 self.list(key);
@@ -194,11 +217,9 @@ impl EventLoop {
     fn open_mail(&mut self, mail: Mail) {
         match mail {
             Mail::Connection(arrival, id) => self.adopt(arrival, id),
-            Mail::News { key, wait, polled } => self.bring_news(key, wait, &polled),
-            Mail::Receipts { key, errand, receipts } => self.end_errand(key, Some(errand), &receipts),
+            Mail::Answer(address, answer) => self.answer(address, answer),
+            Mail::Query(gathering) => self.begin_search(gathering),
             Mail::ReturnMemory(collect) => collect(),
-            Mail::Loss => self.tell_of_loss(),
-            Mail::Inquiry(inquiry) => inquiry.answer(&self.connections, &mut self.fanout),
         }
     }
 }
