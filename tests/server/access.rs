@@ -10,11 +10,11 @@ use std::process::Command;
 
 const SECRET: &str = "0123456789abcdef0123456789abcdef";
 
-fn guarded(flags: &str) -> Server {
+pub fn guarded(flags: &str) -> Server {
     Server::with_http(&format!("--threads 2 --janus 0 --password sesame --jwt-secret {SECRET} {flags}"))
 }
 
-fn token(flags: &str) -> String {
+pub fn token(flags: &str) -> String {
     succeed(tmq().arg("token").args(flags.split(' ')).env("TMQ_JWT_SECRET", SECRET)).trim().into()
 }
 
@@ -27,7 +27,7 @@ fn foreign_token(algorithm: &str, secret: &str, claims: Value) -> String {
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }
 
-fn logged_in(server: &Server, proof: &str) -> Client {
+pub fn logged_in(server: &Server, proof: &str) -> Client {
     let mut client = server.connect();
     assert!(proof.is_empty() || client.call(&["AUTH", proof]) == "OK");
     client
@@ -72,6 +72,11 @@ fn attempts(server: &Server, proof: &str, channel: &str) -> (Vec<bool>, Vec<bool
         socket(json!({ "type": "subscribe", "channel": channel })),
         socket(json!({ "type": "subscribe", "channel": channel, "since": "0" })),
         socket(json!({ "type": "subscribe", "pattern": channel })),
+        socket(json!({ "type": "subscribe", "pattern": channel, "since": "0" })),
+        redis(&["TMQ.SUBSCRIBE", channel, "0"]),
+        redis(&["TMQ.PSUBSCRIBE", &format!("{channel}*"), "0"]),
+        redis(&["TMQ.PPOLL", &format!("{channel}*"), "0"]),
+        http("GET", format!("/patterns/{channel}%2A"), &bearer),
     ];
     (publishes, reads)
 }

@@ -74,10 +74,11 @@ fn client_list_shows_lag_and_client_kill_reaches_every_thread() {
     let mut stalled: Vec<_> = (0..3).map(|_| server.subscriber("a")).collect();
     let mut admin = server.connect();
     admin.call(&["CLIENT", "SETNAME", "admin"]);
-    (0..20).for_each(|_| _ = admin.call(&["PUBLISH", "a", &"x".repeat(1 << 20)]));
+    // Few enough that the subscribers keep them as frames.
+    (0..6).for_each(|_| _ = admin.call(&["PUBLISH", "a", &"x".repeat(1 << 20)]));
     eventually("the lag shows", || {
         let list = admin.call(&["CLIENT", "LIST", "TYPE", "pubsub"]);
-        list.lines().filter(|line| (10 << 20..21 << 20).contains(&field(line, "lag=").parse().unwrap())).count() == 3
+        list.lines().filter(|line| (3 << 20..7 << 20).contains(&field(line, "lag=").parse().unwrap())).count() == 3
     });
     let list = admin.call(&["CLIENT", "LIST"]);
     let lines: Vec<_> = list.lines().collect();
@@ -93,7 +94,7 @@ fn client_list_shows_lag_and_client_kill_reaches_every_thread() {
     assert_eq!(admin.call(&["CLIENT", "KILL", "ID", &field(lines[1], "id=")]), "1");
     assert_eq!(admin.call(&["PUBSUB", "NUMSUB", "a"]), "[a 1]");
     assert_eq!(admin.call(&["CLIENT", "KILL", "USER", "default"]), "1");
-    stalled.iter_mut().for_each(|client| assert!(std::iter::from_fn(|| client.frame()).count() < 20));
+    stalled.iter_mut().for_each(|client| assert!(std::iter::from_fn(|| client.frame()).count() < 6));
     assert_eq!(
         (admin.call(&["CLIENT", "KILL", "TYPE", "normal", "SKIPME", "no"]), admin.reply()),
         ("1".into(), "closed".into())
@@ -107,6 +108,66 @@ fn threads_that_list_clients_at_once_do_not_wait_for_each_other() {
     clients.iter_mut().for_each(|client| _ = client.call(&["PING"]));
     clients.iter_mut().for_each(|client| client.send("CLIENT LIST\r\n".repeat(200)));
     clients.iter_mut().for_each(|client| (0..200).for_each(|_| assert_eq!(client.reply().lines().count(), 4)));
+}
+
+#[test]
+fn client_list_and_client_kill_reach_every_thread_from_a_transaction() {
+    let server = Server::start("--threads 3");
+    let mut subscribers: Vec<_> = (0..6).map(|_| server.subscriber("a")).collect();
+    let mut admin = server.connect();
+    admin.send(
+        "MULTI\r\nECHO first\r\nCLIENT LIST TYPE pubsub\r\nCLIENT KILL TYPE pubsub\r\nECHO last\r\nEXEC\r\nPING\r\n",
+    );
+    assert_eq!([(); 5].map(|()| admin.reply()), ["OK", "QUEUED", "QUEUED", "QUEUED", "QUEUED"]);
+    let reply = admin.frame().unwrap();
+    let [first, list, killed, last] = reply.items() else { panic!("{reply}") };
+    assert_eq!([first, killed, last].map(Frame::to_string), ["first", "6", "last"]);
+    assert_eq!(list.to_string().lines().count(), 6, "{list}");
+    assert_eq!(admin.reply(), "PONG");
+    subscribers.iter_mut().for_each(|client| assert_eq!(client.reply(), "closed"));
+}
+
+#[test]
+fn a_loop_serves_its_clients_while_a_list_of_clients_waits_for_another_loop() {
+    use std::sync::{Mutex, mpsc};
+    let engine = engine();
+    let flags = ["--listen=0", "--http=0", "--threads=2"].map(String::from);
+    let server = tmq::server::Server::start(&engine, tmq::server::Options::from_flags(&flags).unwrap()).unwrap();
+    let [redis, http] = *server.addresses() else { panic!("{:?}", server.addresses()) };
+    // A callback runs on the loop of the client that publishes. It reports that thread, and can hold it up.
+    let ((report, threads), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+    let released = Mutex::new(released);
+    let callback = move |event: tmq::Event<'_>| {
+        report.send(std::thread::current().id()).unwrap();
+        if describe(event) == "hold" {
+            _ = released.lock().unwrap().recv_timeout(2 * PATIENCE);
+        }
+    };
+    let _probe = engine.subscribe("probe", tmq::NOW, callback).unwrap();
+    let place = |n| {
+        let mut client = Client::connect(if n < 16 { redis } else { http });
+        match n {
+            ..16 => assert_eq!(client.call(&["PUBLISH", "probe", ""]), "1"),
+            _ => assert_eq!(client.http("POST", "/channels/probe", "", b"").status, 200),
+        }
+        (threads.recv_timeout(PATIENCE).unwrap(), client)
+    };
+    let mut clients: Vec<_> = (0..32).map(place).collect();
+    let (held, mut holder) = clients.remove(0);
+    let mut free: Vec<_> = clients.into_iter().filter(|it| it.0 != held).map(|it| it.1).collect();
+    let mut web = free.pop().unwrap();
+    let [lister, transaction, bystander, ..] = &mut free[..] else { panic!("{} on the other loop", free.len()) };
+    holder.send(publish("probe", b"hold"));
+    assert_eq!(threads.recv_timeout(PATIENCE), Ok(held));
+    lister.send("CLIENT LIST\r\n");
+    transaction.send("MULTI\r\nCLIENT KILL ID 1000000\r\nEXEC\r\n");
+    web.send(crate::web::http_request("GET", "/stats", "", b""));
+    (0..100).for_each(|_| assert_eq!(bystander.call(&["PING"]), "PONG"));
+    drop(release);
+    let list = lister.reply();
+    assert!(list.contains(&format!(" addr={} ", holder.0.get_ref().local_addr().unwrap())), "{list}");
+    assert_eq!([(); 3].map(|()| transaction.reply()), ["OK", "QUEUED", "[0]"]);
+    assert_eq!(web.response().status, 200);
 }
 
 #[test]

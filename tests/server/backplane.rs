@@ -180,9 +180,18 @@ fn a_publish_whose_answer_is_lost_is_not_stored_twice() {
     let relay = Relay::to(&[redis.address]);
     let node = node(relay.address, "");
     relay.set(Mode::BreakAfter(b"in doubt"));
-    node.connect().call(&["PUBLISH", "a", "in doubt"]);
-    push(&node, "next");
-    assert_eq!(history(&node, "0"), ["in doubt", "next"]);
+    // The node may read the message back before it notices the break, and can then acknowledge it.
+    let mut stored = Vec::new();
+    let was_in_doubt = (0..20).any(|_| {
+        let reply = node.connect().call(&["PUBLISH", "a", "in doubt"]);
+        let is_in_doubt = reply.starts_with('-') && reply.ends_with("may or may not have been stored");
+        assert!(is_in_doubt || reply == "0", "{reply}");
+        push(&node, "next");
+        stored.extend(["in doubt", "next"]);
+        assert_eq!(history(&node, "0"), stored);
+        is_in_doubt
+    });
+    assert!(was_in_doubt, "each of 20 publishes was acknowledged");
 }
 
 /// Every way to subscribe is told of what `lose` does, and goes on.
@@ -194,16 +203,19 @@ fn assert_a_gap_follows(nodes: &[Server], lose: impl FnOnce()) {
     blocked.send(request(&["TMQ.POLL", "quiet", &before, "BLOCK", "0"]));
     eventually("it waits", || nodes[0].metric("long_polls") == 1);
     lose();
-    assert!(plain.is_closed() && blocked.reply().ends_with(" -1 []]"));
+    assert_eq!(plain.payloads_before_notice("quiet").len(), 0);
+    assert!(blocked.reply().ends_with(" -1 []]"));
     nodes
         .iter()
         .for_each(|node| eventually("it is back", || node.web().http("POST", "/channels/b", "", b"").status == 200));
     let after = push(&nodes[0], "after");
     for (next, node) in followers.iter_mut().zip(nodes) {
-        assert_eq!(next(), "gap");
-        std::iter::repeat_with(&mut *next).find(|data| data == "after");
-        assert!(history(node, &before)[0] == "gap" && history(node, &after).is_empty());
+        assert_eq!([next(), next()], ["gap", "after"]);
+        assert_eq!(history(node, &before), ["gap", "after"]);
+        assert_eq!(history(node, &after), [""; 0]);
     }
+    push(&nodes[0], "last");
+    followers.iter_mut().for_each(|next| assert_eq!(next(), "last"));
 }
 
 #[test]
@@ -300,7 +312,13 @@ fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
     );
     relay.set(Mode::Pass);
     assert_eq!(socket.next()["type"], "gap");
-    while socket.next()["cursor"] != cursors[199] {}
+    let first = socket.next();
+    let kept = cursors.iter().position(|cursor| first["cursor"] == *cursor).unwrap_or_else(|| panic!("{first}"));
+    assert!((100..198).contains(&kept), "the stream began at message {kept}");
+    for (n, cursor) in cursors.iter().enumerate().skip(kept + 1) {
+        let message = socket.next();
+        assert_eq!((string(&message["cursor"]), string(&message["data"]).trim()), (cursor.clone(), &*n.to_string()));
+    }
     assert!(history(&cut_off, &cursors[197]).len() == 2 && history(&other, &cursors[0])[0] != "gap");
 }
 
@@ -331,6 +349,10 @@ fn an_entry_of_format_1_is_read_and_one_of_another_format_is_a_gap() {
     let mut next = follow(WAYS[2], &node, &push(&node, "x"));
     admin.call(&["EVAL", "local t = redis.call('TIME') return redis.call('XADD', KEYS[1], (t[1] * 1000 + math.floor(t[2] / 1000)) .. '-999999', 'version', 2)", "1", "own:stream"]);
     assert_eq!(next(), "gap");
+    push(&node, "after");
+    // The node's own next entry does not follow on from the foreign one, which may be a second gap.
+    let following = Some(next()).filter(|data| data != "gap").unwrap_or_else(next);
+    assert_eq!(following, "after");
 }
 
 #[test]

@@ -79,27 +79,54 @@ fn events_of_every_length_arrive_in_chunks_or_for_http_1_0_without_and_the_body_
 }
 
 #[test]
-fn a_pattern_comes_back_with_a_gap_and_its_channels_exactly() {
+fn patterns_and_channels_resume_from_one_id_with_no_gap() {
     let server = Server::with_http("");
     for query in ["pattern=p*", "pattern=p*&channel=a", "pattern=p*&channel=a&channel=b"] {
         let mut stream = server.web().events(query, "");
         let cursor = server.post("p1", "x");
         assert_eq!(stream.json(""), json!({ "pattern": "p*", "channel": "p1", "cursor": cursor, "data": "x" }));
-        server.post("a", "missed");
+        assert_eq!(stream.last_id, cursor, "{query}");
+        let mut missed = vec!["p2", "a", "p1"];
+        missed.iter().for_each(|channel| _ = server.post(channel, "missed"));
+        missed.retain(|channel| *channel != "a" || query.contains("channel"));
         let mut stream = server.web().events(query, &stream.last_id);
-        assert!(!query.contains("channel") || stream.json("")["data"] == "missed");
-        assert_eq!(stream.json("gap")["pattern"], "p*");
-        server.post("p2", "y");
-        assert_eq!(stream.json("")["channel"], "p2");
+        missed.iter().for_each(|channel| assert_eq!(stream.json("")["channel"], *channel, "{query}"));
+        server.post("p3", "y");
+        assert_eq!(stream.json("")["channel"], "p3", "{query}");
     }
 }
 
 #[test]
-fn heartbeats_keep_every_cursor_fresh() {
+fn since_may_have_a_cursor_for_each_channel() {
+    let server = Server::with_http("");
+    let cursors = ["a", "b", "a", "b", "a", "b"].map(|channel| server.post(channel, ""));
+    let mut stream = server.web().events(&format!("channel=a&channel=b&since={}.{}", cursors[0], cursors[3]), "");
+    for expected in [2, 4, 5] {
+        assert_eq!(stream.json("")["cursor"], cursors[expected]);
+    }
+    assert_eq!(stream.last_id, cursors[5]);
+}
+
+#[test]
+fn a_gap_has_no_id_in_a_stream_with_several_topics_or_a_pattern() {
+    let server = Server::with_http("--heartbeat 1h");
+    for (query, topics) in [("channel=a&channel=b", 2), ("pattern=p*", 1), ("channel=a&pattern=p*", 2)] {
+        // This cursor is older than the server.
+        let mut stream = server.web().events(query, "1");
+        for _ in 0..topics {
+            stream.last_id.clear();
+            assert_eq!(stream.json("gap")["missed"], json!(null), "{query}");
+            assert_eq!(stream.last_id, "", "{query}");
+        }
+    }
+}
+
+#[test]
+fn heartbeats_keep_the_id_fresh() {
     let server = Server::with_http("--heartbeat 10ms");
-    for query in ["channel=a", "channel=a&channel=b"] {
+    for query in ["channel=a", "channel=a&channel=b", "channel=a&pattern=p*"] {
         let (mut stream, later) = (server.web().events(query, ""), server.post("other", ""));
-        while stream.last_id.split('.').any(|cursor| *cursor < *later) {
+        while stream.last_id.parse::<u64>().unwrap() < later.parse().unwrap() {
             assert_eq!(stream.block(), None);
         }
     }
@@ -130,12 +157,12 @@ fn behind_nginx_events_come_at_once_and_an_idle_stream_stays_open() {
 }
 
 #[test]
-fn a_pattern_misses_nothing_after_its_gap_however_long_the_replay_takes() {
+fn a_pattern_misses_nothing_however_long_the_replay_takes() {
     let server = Server::with_http("");
     (0..30).for_each(|_| _ = server.post("a", "x".repeat(500_000)));
     let mut stream = server.web().events("channel=a&pattern=p*&since=0", "");
-    while stream.event().name != "gap" {}
     server.post("p", "after");
+    (0..30).for_each(|_| assert_eq!(stream.json("")["channel"], "a"));
     assert_eq!(stream.json("")["data"], "after");
 }
 
@@ -146,8 +173,12 @@ fn the_largest_message_gets_through_though_escapes_would_swell_it() {
     socket.0.set_config(|config| config.max_frame_size = None);
     socket.call(json!({ "type": "subscribe", "channel": "a" }));
     server.post("a", vec![0; 32 << 20]);
-    assert!(socket.0.read().unwrap().into_data().ends_with(&vec![0; 32 << 20]));
-    assert!(server.get("/channels/a").json()["messages"][0]["data_base64"].is_string());
+    let data = socket.0.read().unwrap().into_data();
+    assert!(data.ends_with(&vec![0; 32 << 20]), "a frame of {} bytes", data.len());
+    assert_eq!(
+        string(&server.get("/channels/a").json()["messages"][0]["data_base64"]).len(),
+        (32usize << 20).div_ceil(3) * 4
+    );
     server.post("b", vec![b'\n'; 32 << 20]);
     assert_eq!(plain.json("gap")["missed"], 1);
 }

@@ -67,29 +67,57 @@ fn thousands_of_half_sent_requests() {
     });
 }
 
+/// Each client sends its requests again and again, until the server stops reading them or closes.
+fn flood<'a>(clients: impl Iterator<Item = (Client, &'a [u8])>) {
+    let mut clients: Vec<_> = clients.collect();
+    thread::scope(|scope| {
+        for (client, requests) in &mut clients {
+            scope.spawn(move || while offer(client, requests, Duration::from_secs(1)) {});
+        }
+    });
+}
+
 #[test]
 fn clients_that_pipeline_for_ever_and_never_read() {
-    let server = survives(20, |server| {
-        server.post("a", vec![b'x'; 100_000]);
-        let floods =
-            [request(&["TMQ.POLL", "a", "0"]).repeat(1000), http_request("GET", "/channels/a", "", b"").repeat(1000)];
-        let mut clients: Vec<_> = (0..10).flat_map(|_| [server.connect(), server.web()]).collect();
-        thread::scope(|scope| {
-            for (client, flood) in clients.iter_mut().zip(floods.iter().cycle()) {
-                scope.spawn(move || while offer(client, flood, Duration::from_secs(1)) {});
-            }
-        });
-    });
+    let echoes = request(&["ECHO", &"x".repeat(10_000)]).repeat(100);
+    let server = survives(80, |server| flood((0..80).map(|_| (server.connect(), &echoes[..]))));
     assert!(server.metric("shed_connections_total") > 0 && server.log().contains("--max-buffers"));
 }
 
 #[test]
-fn subscribers_that_stall_on_different_channels_share_one_budget() {
-    let server = survives(40, |server| {
-        let _stalled: Vec<_> = (0..40).map(|n| server.subscriber(&n.to_string())).collect();
-        pipeline(server, (0..10_000).map(|n| publish(&(n % 40).to_string(), &[0; 50_000])));
+fn clients_that_poll_for_ever_and_never_read() {
+    let (by_redis, by_http) =
+        (request(&["TMQ.POLL", "a", "0"]).repeat(1000), http_request("GET", "/channels/a", "", b"").repeat(1000));
+    survives(20, |server| {
+        server.post("a", vec![b'x'; 100_000]);
+        flood((0..10).flat_map(|_| [(server.connect(), &by_redis[..]), (server.web(), &by_http[..])]));
     });
-    assert!(server.metric("shed_connections_total") > 30);
+}
+
+#[test]
+fn subscribers_that_stall_on_different_channels_share_one_budget() {
+    survives(40, |server| {
+        let mut stalled: Vec<_> = (0..40).map(|n| server.subscriber(&n.to_string())).collect();
+        pipeline(server, (0..10_000).map(|n| publish(&(n % 40).to_string(), &numbered(0, n / 40, 50_000))));
+        server.assert_closed_nobody();
+        assert_eq!(server.metric("subscribers"), 41);
+        let mut told = 0;
+        for (channel, client) in stalled.iter_mut().enumerate() {
+            let mut seen = Sequences::default();
+            while seen.total < 250 {
+                let frame = client.frame().expect("it was closed with no notice");
+                let Some(payload) = frame.payload_on(&channel.to_string()) else { break };
+                seen.see(payload);
+            }
+            if seen.total < 250 {
+                client.rest();
+                told += 1;
+            }
+        }
+        assert!(told > 30, "{told} were told of a loss");
+        server.await_metric("slow_subscribers_total", told);
+        assert_eq!(server.metric("shed_connections_total"), 0);
+    });
 }
 
 #[test]

@@ -2,12 +2,11 @@
 
 use crate::server::*;
 use crate::support::*;
-use std::io::Read;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 #[test]
-fn one_subscriber_that_never_reads_is_closed_and_ten_others_get_a_gigabyte() {
+fn ten_subscribers_get_a_gigabyte_and_one_that_never_read_is_then_told_of_its_loss() {
     const SIZE: usize = 64 << 10;
     const COUNT: u64 = 1 << 14;
     let server = Server::start("--threads 2");
@@ -26,27 +25,33 @@ fn one_subscriber_that_never_reads_is_closed_and_ten_others_get_a_gigabyte() {
         }
         let mut publisher = server.connect();
         for n in 0..COUNT {
-            // Readers that are merely short of a core must not pass the lag limit too.
+            // Readers that are merely short of a core must stay within history.
             eventually("the ten read on", || received.iter().all(|received| received.load(SeqCst) + 256 > n));
             publisher.send(publish("a", &numbered(0, n, SIZE)));
-            let receivers = publisher.reply();
-            assert!(receivers == "10" || (receivers == "11" && n < 2000));
+            assert_eq!(publisher.reply(), "11", "message {n}");
         }
     });
-    assert_eq!(server.log().matches("--max-lag").count(), 1);
     assert!(server.megabytes("VmHWM") < 450.0, "{} MB", server.megabytes("VmHWM"));
-    assert!(std::iter::from_fn(|| stalled.frame()).count() < 500);
+    let mut seen = Sequences::default();
+    stalled.payloads_before_notice("a").iter().for_each(|payload| seen.see(payload));
+    assert!((1..COUNT).contains(&seen.total), "{} messages", seen.total);
 }
 
 #[test]
-fn a_subscriber_past_its_lag_is_closed_between_frames() {
-    let server = Server::start("--max-lag 1mb");
+fn a_subscriber_past_its_lag_is_dropped_at_once_and_told_between_frames() {
+    let server = Server::with_http("--max-lag 1mb");
     let (mut stalled, mut publisher) = (server.subscriber("a"), server.connect());
-    let frame_len = request(&[&b"message"[..], b"a", &[0; 9999]]).len();
-    while publisher.call(&["PUBLISH", "a", &"x".repeat(9999)]) == "1" {}
-    let mut rest = Vec::new();
-    stalled.0.read_to_end(&mut rest).unwrap();
-    assert!(!rest.is_empty() && rest.len() % frame_len == 0);
+    let counted = (0..1000).position(|n| {
+        publisher.send(publish("a", &numbered(0, n, 9999)));
+        publisher.reply() == "0"
+    });
+    assert!(counted.is_some_and(|count| count > 100), "it was counted for {counted:?} messages");
+    server.await_metric("slow_subscribers_total", 1);
+    eventually("it is logged", || server.log().contains("--max-lag"));
+    let mut seen = Sequences::default();
+    stalled.payloads_before_notice("a").iter().for_each(|payload| seen.see(payload));
+    assert_ne!(seen.total, 0);
+    assert_eq!(server.metric("slow_subscribers_total"), 1);
 }
 
 #[test]
@@ -101,9 +106,10 @@ fn ten_rounds_of_new_names_do_not_pile_up() {
 
 #[test]
 fn publishers_that_outrun_a_loop_are_slowed_and_nobody_is_dropped() {
-    const COUNT: u64 = 300_000;
-    // The log holds a twentieth of the flood, so a loop that was left behind would meet a gap.
-    let server = Server::start("--threads 2 --max-memory 1MiB --max-lag 1GiB");
+    const COUNT: u64 = 60_000;
+    // The log holds a fifth of the flood, so a loop that was left behind would meet a gap.
+    // The subscribers can keep all of it as frames, and need no history.
+    let server = Server::start("--threads 2 --max-memory 1MiB");
     let mut subscribers: Vec<_> = (0..40).map(|_| server.subscriber("a")).collect();
     let chunk = |first| (first..first + 1000).flat_map(|n| publish("a", &numbered(0, n, 64))).collect();
     pipeline(&server, (0..COUNT).step_by(1000).map(chunk));
@@ -120,13 +126,13 @@ fn a_client_that_pipelines_and_never_reads_is_held_back() {
     let server = Server::start("--max-lag 2mb");
     let (mut client, pings) = (server.connect(), request(&["PING", &"x".repeat(1000)]).repeat(1000));
     client.0.get_ref().set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
-    assert!((0..500).any(|_| client.0.get_mut().write_all(&pings).is_err()));
+    assert!((0..500).any(|_| client.0.get_mut().write_all(&pings).is_err()), "the server took 500 MB");
     assert!(server.megabytes("VmHWM") < 30.0 && server.connect().call(&["PING"]) == "PONG");
     (0..3000).for_each(|_| assert_eq!(client.reply().len(), 1000));
 }
 
 #[test]
-fn a_subscriber_that_would_miss_messages_is_disconnected() {
+fn a_subscriber_that_would_miss_messages_is_told_and_disconnected() {
     let engine = engine_with_memory(1 << 20);
     let server = embedded(&engine);
     let mut subscriber = Client::connect(server.addresses()[0]);
@@ -136,7 +142,7 @@ fn a_subscriber_that_would_miss_messages_is_disconnected() {
     let flood = move |_: tmq::Event<'_>| (0..10_000).for_each(|n| _ = flooder.push("a", numbered(0, n, 1000)).unwrap());
     let _flood = engine.subscribe("go", tmq::NOW, flood).unwrap();
     assert_eq!(Client::connect(server.addresses()[0]).call(&["PUBLISH", "go", ""]), "1");
-    assert_eq!(subscriber.reply(), "closed");
+    assert_eq!(subscriber.payloads_before_notice("a").len(), 0);
     assert!(Client::connect(server.addresses()[0]).call(&["INFO"]).contains("limit_disconnections:1"));
 }
 
@@ -176,7 +182,7 @@ fn a_burst_from_many_publishers_at_once_drops_nobody() {
     (0..150 * 40).for_each(|_| seen.see(&subscriber.payload()));
 }
 
-fn embedded(engine: &tmq::Engine) -> tmq::server::Server {
+pub fn embedded(engine: &tmq::Engine) -> tmq::server::Server {
     let options = tmq::server::Options::from_flags(&["--listen=127.0.0.1:0".into(), "--threads=1".into()]).unwrap();
     tmq::server::Server::start(engine, options).unwrap()
 }

@@ -127,7 +127,7 @@ fn clients_that_resume_again_and_again_beside_live_ones_lose_nothing_at_the_seam
             }
         };
         let by_socket = move |mut random: fastrand::Rng| {
-            let (mut cursors, mut next) = (Vec::from_iter(start.split('.').map(String::from)), [0; PUBLISHERS]);
+            let (mut cursors, mut next) = (vec![start.clone(); count], [0; PUBLISHERS]);
             for _ in 0..150 {
                 let mut socket = server.web().websocket("");
                 let subscribe = |(channel, since)| json!({ "type": "subscribe", "channel": channel, "since": since });
@@ -163,7 +163,7 @@ fn clients_that_resume_again_and_again_beside_live_ones_lose_nothing_at_the_seam
             let outcomes =
                 Vec::from_iter((0..4).map(start)).into_iter().map(|client| client.join()).collect::<Vec<_>>();
             done.store(true, SeqCst);
-            assert!(outcomes.iter().all(Result::is_ok));
+            assert!(outcomes.iter().all(Result::is_ok), "{count} channels: {outcomes:?}");
         });
     }
 }
@@ -182,10 +182,9 @@ fn a_long_replay_keeps_the_order_across_channels_and_meets_the_live_stream() {
     std::thread::scope(|scope| {
         scope.spawn(|| crate::load::pipeline(&server, messages(30_000..60_000)));
         for n in 0..60_000 {
-            assert!(
-                [stream.json(""), socket.next()].iter().all(|message| message["data"] == format!("{n:200}")),
-                "{n}"
-            );
+            for message in [stream.json(""), socket.next()] {
+                assert_eq!(message["data"], format!("{n:200}"));
+            }
         }
     });
 }
@@ -195,7 +194,7 @@ fn subscribers_that_are_dropped_at_random_miss_and_repeat_nothing_while_two_thre
     const CHANNELS: [&str; 2] = ["0", "1"];
     let (server, done) = (Server::with_http("--threads 2"), AtomicBool::new(false));
     let (mut random, mut id) = (fastrand::Rng::with_seed(1), server.web().events("channel=0&channel=1", "").last_id);
-    let mut cursors = id.split('.').map(String::from).collect::<Vec<_>>();
+    let mut cursors = [id.clone(), id.clone()];
     let check = |message: Value, next: &mut [u64; 2]| {
         let channel = usize::from(message["channel"] == "1");
         assert_eq!(message["data"], next[channel].to_string(), "{message}");
@@ -215,6 +214,7 @@ fn subscribers_that_are_dropped_at_random_miss_and_repeat_nothing_while_two_thre
                 }
             });
         }
+        let _stop = SetOnDrop(&done);
         let (mut by_events, mut by_socket) = ([0; 2], [0; 2]);
         for _ in 0..500 {
             let (mut stream, mut socket) =
@@ -230,12 +230,11 @@ fn subscribers_that_are_dropped_at_random_miss_and_repeat_nothing_while_two_thre
             }
             id = stream.last_id;
         }
-        done.store(true, SeqCst);
     });
 }
 
 #[test]
-fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_close_for_redis_clients() {
+fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_notice_for_redis_clients() {
     use std::sync::{Arc, Barrier};
     let engine = engine_with_memory(1 << 20);
     let flags = ["--listen=0", "--http=0", "--threads=1"].map(String::from);
@@ -259,7 +258,7 @@ fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_close_for_redis_cl
     for n in gap["missed"].as_u64().unwrap()..5000 {
         assert!(stream.data() == format!("{n:1000}") && socket.next()["data"] == format!("{n:1000}"));
     }
-    assert!(plain.is_closed());
+    assert_eq!(plain.payloads_before_notice("a").len(), 0);
 }
 
 #[test]
@@ -274,11 +273,14 @@ fn a_subscriber_that_began_with_all_that_is_kept_comes_back_with_a_cursor_that_c
 
 #[test]
 fn a_message_that_lands_at_any_step_from_replay_to_live_arrives_once() {
+    use std::sync::{Arc, Mutex, OnceLock};
     /// Pushes the next message, now and then, when the event loop looks at the time.
-    struct Meddler(std::sync::Mutex<(Option<tmq::Engine>, fastrand::Rng, std::ops::Range<u32>)>);
+    struct Meddler(Mutex<(Option<tmq::Engine>, fastrand::Rng, std::ops::Range<u32>)>);
+    static EVENT_LOOP: OnceLock<std::thread::ThreadId> = OnceLock::new();
     impl tmq::Clock for Meddler {
         fn now(&self) -> u64 {
-            if let (Some("tmq-loop-0"), Ok(mut state)) = (std::thread::current().name(), self.0.try_lock())
+            if EVENT_LOOP.get() == Some(&std::thread::current().id())
+                && let Ok(mut state) = self.0.try_lock()
                 && let (Some(engine), random, numbers) = &mut *state
                 && random.bool()
             {
@@ -287,17 +289,24 @@ fn a_message_that_lands_at_any_step_from_replay_to_live_arrives_once() {
             SECOND
         }
     }
-    let meddler = std::sync::Arc::new(Meddler((None, fastrand::Rng::with_seed(1), 0..0).into()));
+    let meddler = Arc::new(Meddler((None, fastrand::Rng::with_seed(1), 0..0).into()));
     let engine = tmq::Engine::new(tmq::Config { clock: Some(meddler.clone()), ..Default::default() }).unwrap();
     let options = tmq::server::Options::from_flags(&["--http=0".into(), "--threads=1".into()]).unwrap();
     let server = tmq::server::Server::start(&engine, options).unwrap();
+    // A callback runs on the thread that publishes, which shows which thread is the event loop.
+    let _probe = engine.subscribe("probe", tmq::NOW, |_| _ = EVENT_LOOP.set(std::thread::current().id())).unwrap();
+    assert_eq!(Client::connect(server.addresses()[0]).http("POST", "/channels/probe", "", b"").status, 200);
+    eventually("the event loop is known", || EVENT_LOOP.get().is_some());
+    let mut races = 0;
     for first in (0..300).map(|round| round * 100) {
         let since = engine.now("a").unwrap();
         *meddler.0.lock().unwrap() = (Some(engine.clone()), fastrand::Rng::with_seed(first.into()), first..first + 99);
         let mut stream =
             Client::connect(server.addresses()[0]).events(&format!("channel=a&channel=b&since={since}"), "");
         let (_, _, rest) = std::mem::take(&mut *meddler.0.lock().unwrap());
+        races += usize::from(rest.start > first);
         (rest.start..first + 100).for_each(|number| _ = engine.push("a", number.to_string()));
         (first..first + 100).for_each(|number| assert_eq!(stream.json("")["data"], number.to_string()));
     }
+    assert!(races >= 50, "a message landed during only {races} of 300 resumes");
 }

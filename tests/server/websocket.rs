@@ -20,10 +20,8 @@ fn subscribe_publish_and_unsubscribe() {
         subscribed,
         json!({ "type": "subscribed", "id": "x", "channel": "a", "cursor": string(&subscribed["cursor"]) })
     );
-    assert_eq!(
-        socket.call(json!({ "type": "subscribe", "pattern": "?" })),
-        json!({ "type": "subscribed", "pattern": "?" })
-    );
+    let subscribed = socket.call(json!({ "type": "subscribe", "pattern": "?" }));
+    assert_eq!(subscribed, json!({ "type": "subscribed", "pattern": "?", "cursor": string(&subscribed["cursor"]) }));
     let published = socket.call(json!({ "type": "publish", "channel": "a", "data": "é\n", "id": 7 }));
     let cursor = string(&published["cursor"]);
     assert_eq!(published, json!({ "type": "published", "id": 7, "cursor": cursor, "receivers": 2 }));
@@ -44,6 +42,31 @@ fn subscribe_publish_and_unsubscribe() {
     assert_eq!(server.connect().call(&["PUBLISH", "a", "x"]), "0");
     socket.0.close(None).unwrap();
     assert_eq!(socket.0.read().unwrap(), Message::Close(None));
+}
+
+#[test]
+fn a_pattern_resumes_from_the_cursor_of_its_answer_or_of_a_heartbeat() {
+    let server = Server::with_http("--heartbeat 20ms");
+    let mut socket = server.web().websocket("");
+    let start = string(&socket.call(json!({ "type": "subscribe", "pattern": "p*" }))["cursor"]);
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    let first = server.post("p1", "1");
+    assert_eq!(socket.next()["cursor"], first);
+    let heartbeat: serde_json::Value = serde_json::from_slice(&socket.0.read().unwrap().into_data()).unwrap();
+    let fresh = string(&heartbeat["cursor"]);
+    assert!(heartbeat["type"] == "heartbeat" && fresh >= first, "{heartbeat} after {first}");
+    drop(socket);
+    server.post("a", "2");
+    server.post("p2", "3");
+    for (since, expected) in [(start, &["1", "2", "3"][..]), (fresh, &["2", "3"])] {
+        let mut socket = server.web().websocket("");
+        socket.send(json!([
+            { "type": "subscribe", "pattern": "p*", "since": since },
+            { "type": "subscribe", "channel": "a", "since": since },
+        ]));
+        (0..2).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+        expected.iter().for_each(|data| assert_eq!(socket.next()["data"], *data, "since {since}"));
+    }
 }
 
 #[test]
@@ -68,7 +91,7 @@ fn a_bad_request_gets_its_cause_and_the_socket_goes_on() {
         (json!({ "type": "subscribe", "channel": "a", "cursor": "1" }), 400, "since"),
         (json!({ "type": "subscribe", "channel": "a", "since": 1_798_000_000_000_000_000u64 }), 400, "string"),
         (json!({ "type": "subscribe", "channel": "a", "since": "x" }), 400, "invalid cursor"),
-        (json!({ "type": "subscribe", "pattern": "a", "since": "0" }), 400, "pattern"),
+        (json!({ "type": "subscribe", "pattern": "a", "since": "x" }), 400, "invalid cursor"),
         (json!({ "type": "publish", "channel": "a" }), 400, "data"),
         (json!({ "type": "publish", "channel": "a", "data": "12345" }), 413, "max-message"),
     ] {

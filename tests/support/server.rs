@@ -174,6 +174,13 @@ impl Frame {
         items
     }
 
+    /// The payload, if this is a plain message of `channel`.
+    pub fn payload_on(&self, channel: &str) -> Option<&[u8]> {
+        let Self::List(items) = self else { return None };
+        let [Self::Bulk(kind), Self::Bulk(name), Self::Bulk(payload)] = &items[..] else { return None };
+        (kind == b"message" && name == channel.as_bytes()).then_some(payload)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         let Self::Bulk(bytes) = self else { panic!("not a string: {self}") };
         bytes
@@ -237,6 +244,32 @@ impl Client {
             (b'+' | b':', _) => Frame::Line(rest),
             _ => panic!("not a frame: {}", text(&line)),
         })
+    }
+
+    /// Whether the connection ends before another byte comes.
+    pub fn is_at_end(&mut self) -> bool {
+        match self.0.fill_buf() {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => true,
+            result => result.unwrap().is_empty(),
+        }
+    }
+
+    /// The frames up to the connection's end, which must come between two of them.
+    pub fn rest(&mut self) -> Vec<Frame> {
+        std::iter::from_fn(|| (!self.is_at_end()).then(|| self.frame().expect("the stream ended inside a frame")))
+            .collect()
+    }
+
+    /// Reads a subscriber's stream to its end: messages of `channel`, and then a notice of loss. Returns the payloads.
+    #[track_caller]
+    pub fn payloads_before_notice(&mut self, channel: &str) -> Vec<Vec<u8>> {
+        let is_message = |frame: &Frame| frame.payload_on(channel).is_some();
+        let mut frames = self.rest();
+        let notice = frames.split_off(frames.iter().take_while(|frame| is_message(frame)).count());
+        assert!(!notice.is_empty(), "no notice came after {} messages", frames.len());
+        let late = notice.iter().filter(|frame| is_message(frame)).count();
+        assert_eq!(late, 0, "messages came after the notice {}", notice[0]);
+        frames.iter().map(|frame| frame.items()[2].bytes().to_vec()).collect()
     }
 
     /// The payload of the next frame, which must be a message.

@@ -2,10 +2,11 @@
 #![allow(dead_code)]
 
 use crate::server::{Client, Server};
-use crate::support::text;
+use crate::support::{PATIENCE, text};
 use serde_json::Value;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
 use tungstenite::{Message, WebSocket};
 
 pub struct Response {
@@ -68,14 +69,18 @@ impl Read for Body {
         let Some(left) = &mut self.left else { return from.read(buffer) };
         if *left == 0 {
             from.read_line(&mut line)?;
-            *left = usize::from_str_radix(line.strip_suffix("\r\n").expect("the last chunk is missing"), 16).unwrap();
+            let size = line.strip_suffix("\r\n").ok_or(std::io::Error::other("the last chunk is missing"))?;
+            *left = usize::from_str_radix(size, 16).unwrap();
         }
         let len = from.take(*left as u64).read(buffer)?;
         *left -= len;
         if *left == 0 {
             line.clear();
             from.read_line(&mut line)?;
-            assert_eq!(line, "\r\n");
+            assert!("\r\n".starts_with(&line), "a chunk ends with {line:?}");
+            if line.len() < 2 {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
         }
         Ok(len)
     }
@@ -98,17 +103,26 @@ impl EventStream {
 
     /// Reads the next event, or returns `None` for a heartbeat.
     pub fn block(&mut self) -> Option<ServerEvent> {
+        Some(self.try_event().expect("the stream ended")).filter(|event| event.name != "heartbeat")
+    }
+
+    /// The next event of any kind. The error is `UnexpectedEof` if the stream ends.
+    pub fn try_event(&mut self) -> std::io::Result<ServerEvent> {
         let (mut name, mut data, mut line) = (String::new(), Vec::new(), String::new());
         loop {
             line.clear();
-            assert!(self.body.read_line(&mut line).unwrap() > 0 && !line.contains('\r'), "the stream ended: {line:?}");
+            self.body.read_line(&mut line)?;
+            if !line.ends_with('\n') {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+            assert!(!line.contains('\r'), "{line:?}");
             match line.trim_end_matches('\n').split_once(": ") {
                 Some(("id", id)) => self.last_id = id.into(),
                 Some(("event", event)) => name = event.into(),
                 Some(("data", more)) => data.push(more.to_string()),
                 _ if line == "\n" => {
                     assert!(!data.is_empty(), "some clients forget an id that has no data, and others show it");
-                    return (name != "heartbeat").then(|| ServerEvent { name, data: data.join("\n") });
+                    return Ok(ServerEvent { name, data: data.join("\n") });
                 }
                 _ => assert!(line.starts_with(':') || line.starts_with("retry: "), "{line:?}"),
             }
@@ -210,7 +224,7 @@ impl Client {
 
     /// Whether the server closes with nothing more to say.
     pub fn is_closed(&mut self) -> bool {
-        self.0.read(&mut [0]).map_or_else(|error| error.kind() == std::io::ErrorKind::ConnectionReset, |len| len == 0)
+        self.0.read(&mut [0]).map_or_else(|error| error.kind() == ErrorKind::ConnectionReset, |len| len == 0)
     }
 }
 
@@ -236,6 +250,27 @@ impl Server {
     pub fn metric(&self, name: &str) -> u64 {
         let all = text(&self.get("/metrics").body);
         all.lines().find_map(|line| line.strip_prefix(&format!("tmq_{name} "))).expect(&all).parse().unwrap()
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, name: &str, expected: u64) {
+        let started = Instant::now();
+        loop {
+            let found = self.metric(name);
+            if found == expected {
+                return;
+            }
+            assert!(started.elapsed() < PATIENCE, "{name} stays at {found}, not {expected}");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Checks that the server has closed no client for its lag, for memory, or after a panic.
+    #[track_caller]
+    pub fn assert_closed_nobody(&self) {
+        for name in ["slow_subscribers_total", "shed_connections_total", "panics_total"] {
+            assert_eq!(self.metric(name), 0, "{name}: {}", self.log());
+        }
     }
 
     /// Returns the cursor.
