@@ -69,7 +69,7 @@ impl Read for Body {
         let Some(left) = &mut self.left else { return from.read(buffer) };
         if *left == 0 {
             from.read_line(&mut line)?;
-            let size = line.strip_suffix("\r\n").ok_or(std::io::Error::other("the last chunk is missing"))?;
+            let size = line.strip_suffix("\r\n").ok_or_else(|| std::io::Error::other("the last chunk is missing"))?;
             *left = usize::from_str_radix(size, 16).unwrap();
         }
         let len = from.take(*left as u64).read(buffer)?;
@@ -196,10 +196,14 @@ impl Client {
 
     #[track_caller]
     pub fn response(&mut self) -> Response {
-        let mut response = self.head();
+        self.try_response().expect("the response is missing or cut short")
+    }
+
+    /// `None` if the connection ends before the response has come, or inside its body.
+    pub fn try_response(&mut self) -> Option<Response> {
+        let mut response = (!self.is_at_end()).then(|| self.head())?;
         response.body.resize(response.header("Content-Length").map_or(0, |len| len.parse().unwrap()), 0);
-        self.0.read_exact(&mut response.body).unwrap();
-        response
+        self.0.read_exact(&mut response.body).ok().map(|()| response)
     }
 
     #[track_caller]
