@@ -1,6 +1,11 @@
 //! Every protocol at once, with churn and stalls, and every message checked.
+//! Reconnect storms, long-poll broadcasts and 300,000 further channels run beside that.
 //! `cargo bench --bench soak -- SECONDS CHANNELS`; the defaults are 60 and 1,000.
 
+mod crowds;
+#[path = "../../tests/support/follower.rs"]
+mod follower;
+mod numbered;
 mod publishers;
 #[path = "../../tests/support/server.rs"]
 mod server;
@@ -9,6 +14,7 @@ mod subscribers;
 mod support;
 #[path = "../../tests/support/web.rs"]
 mod web;
+mod wide;
 
 use server::Server;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -25,7 +31,26 @@ struct Soak {
     lost: AtomicU64,
     missed: AtomicU64,
     gaps: AtomicU64,
+    /// Gap notices that came though nothing was missed.
+    false_gaps: AtomicU64,
+    /// Clients that the server closed though they read on within seconds.
+    closed: AtomicU64,
     connections: AtomicU64,
+}
+
+impl Soak {
+    /// Counts what was missing between two messages of a channel, given whether a gap notice came between them.
+    fn count_missing(&self, missing: u64, had_gap: bool) {
+        let count = if had_gap { &self.missed } else { &self.lost };
+        count.fetch_add(missing, SeqCst);
+        self.false_gaps.fetch_add((had_gap && missing == 0).into(), SeqCst);
+    }
+
+    fn count_closed(&self, who: std::fmt::Arguments<'_>) {
+        if self.closed.fetch_add(1, SeqCst) < 10 {
+            eprintln!("a healthy client was closed: {who}");
+        }
+    }
 }
 
 /// All of it follows from the channel and the number. The last on a channel says so.
@@ -47,22 +72,34 @@ fn main() {
         lost: 0.into(),
         missed: 0.into(),
         gaps: 0.into(),
+        false_gaps: 0.into(),
+        closed: 0.into(),
         connections: 0.into(),
     };
-    println!("| Seconds | Messages checked | Lost in silence | Gaps | Evicted | Memory |\n|---|---|---|---|---|---|");
-    thread::scope(|scope| {
+    println!(
+        "| Seconds | Messages checked | Lost in silence | Gaps | False gaps | Healthy clients closed | Evicted | Memory |\n|---|---|---|---|---|---|---|---|"
+    );
+    let mut stalled = Vec::new();
+    let [storms, broadcasts, widely_published] = thread::scope(|scope| {
+        let stop = support::SetOnDrop(&soak.is_over);
+        let others =
+            [crowds::reconnect_storms, crowds::broadcasts, wide::run].map(|run| scope.spawn(move || run(soak)));
         (0..publishers::WAYS).for_each(|way| _ = scope.spawn(move || publishers::run(soak, way)));
         (0..10 * subscribers::WAYS).for_each(|index| _ = scope.spawn(move || subscribers::run(soak, index)));
-        let mut stalled = Vec::new();
         for tenth in 1..=10 {
             stalled.push(soak.server.connect());
             stalled[tenth - 1].call(&["PSUBSCRIBE", "*"]);
             thread::sleep(Duration::from_secs(seconds as u64) / 10);
-            let [checked, lost, gaps] = [&soak.checked, &soak.lost, &soak.gaps].map(|it| it.load(SeqCst));
+            let [checked, lost, gaps, false_gaps, closed] =
+                [&soak.checked, &soak.lost, &soak.gaps, &soak.false_gaps, &soak.closed].map(|it| it.load(SeqCst));
             let (evicted, memory) = (soak.server.metric("messages_evicted_total"), soak.server.megabytes("VmRSS"));
-            println!("| {} | {checked} | {lost} | {gaps} | {evicted} | {memory:.0} MiB |", seconds * tenth / 10);
+            println!(
+                "| {} | {checked} | {lost} | {gaps} | {false_gaps} | {closed} | {evicted} | {memory:.0} MiB |",
+                seconds * tenth / 10
+            );
         }
-        soak.is_over.store(true, SeqCst);
+        drop(stop);
+        others.map(|thread| thread.join().unwrap())
     });
     let published: u64 = soak.published.iter().map(|count| count.load(SeqCst)).sum();
     let [checked, lost, missed, gaps, connections] =
@@ -71,10 +108,20 @@ fn main() {
         "\n{channels} channels, {published} published, {connections} subscribers' connections, {checked} checked, {lost} lost in silence, {missed} missed in {gaps} gaps"
     );
     println!(
-        "{} closed for never reading; {:.0} MiB at the peak",
-        soak.server.metric("slow_subscribers_total"),
+        "{storms} reconnect storms, {broadcasts} broadcasts, and {widely_published} messages to {} further channels",
+        wide::CHANNELS
+    );
+    let [false_gaps, closed] = [&soak.false_gaps, &soak.closed].map(|it| it.load(SeqCst));
+    println!(
+        "{false_gaps} false gaps, {closed} healthy clients closed; {:.0} MiB at the peak",
         soak.server.megabytes("VmHWM")
     );
-    assert!(checked > 0 && lost + soak.server.metric("panics_total") == 0);
+    assert!(checked > 0 && storms > 0 && broadcasts > 0, "{checked} checked, {storms} storms, {broadcasts} broadcasts");
+    assert_eq!((lost, false_gaps, closed), (0, 0, 0), "lost in silence, false gaps, and healthy clients closed");
+    let clients = soak.server.connect().call(&["CLIENT", "LIST"]);
+    for address in stalled.iter().map(|client| client.0.get_ref().local_addr().unwrap()) {
+        assert!(clients.contains(&format!(" addr={address} ")), "{address} was closed for never reading");
+    }
+    soak.server.assert_closed_nobody();
     assert!(gaps == 0 || soak.server.metric("messages_evicted_total") > 0, "only the memory limit explains a gap");
 }

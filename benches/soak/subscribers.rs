@@ -1,9 +1,10 @@
 //! Subscribers that stall, drop their connections and come back. Those with cursors must get every
 //! message, or a gap in its place. The others must get every one from the first of each connection on.
+//! Each `by_` method reads one connection, and returns `None` if the server closed it.
 
 use crate::server::{Client, Frame, request};
 use crate::support::text;
-use crate::web::string;
+use crate::web::{http_request, string};
 use crate::{Soak, payload};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -40,8 +41,8 @@ impl Subscriber<'_> {
         let (channel, number, is_last) = (channel.parse().unwrap(), number.parse().unwrap(), is_last == "true");
         assert!(data == payload(channel, number, is_last), "corrupt");
         let expected = self.next.insert(channel, number + 1).unwrap_or(if self.has_cursors { 0 } else { number });
-        let missing = if self.warned.remove(&channel) { &self.soak.missed } else { &self.soak.lost };
-        missing.fetch_add(number.checked_sub(expected).expect("repeated"), SeqCst);
+        let missing = number.checked_sub(expected).unwrap_or_else(|| panic!("{number} is repeated on {channel}"));
+        self.soak.count_missing(missing, self.warned.remove(&channel));
         self.soak.checked.fetch_add(1, SeqCst);
         self.finished.extend(is_last.then_some(channel));
         self.stamina = self.stamina.saturating_sub(1);
@@ -59,56 +60,67 @@ impl Subscriber<'_> {
     }
 
     /// For those without cursors, which cannot know whether they came in time for the last messages.
-    fn listen(&mut self, mut client: Client, mut next: impl FnMut(&mut Client) -> Option<String>) {
+    /// `next` reads a frame, and gives its payload if it is a message.
+    fn listen(
+        &mut self,
+        mut client: Client,
+        mut next: impl FnMut(&mut Client) -> Option<Option<String>>,
+    ) -> Option<()> {
         self.next.clear();
         let (socket, soak) = (client.0.get_ref().try_clone().unwrap(), self.soak);
         while self.stamina > 0 && !soak.is_over.load(SeqCst) {
             socket.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
             if client.0.fill_buf().is_ok() {
                 socket.set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
-                next(&mut client).into_iter().for_each(|data| self.check(&data));
+                next(&mut client)?.into_iter().for_each(|data| self.check(&data));
             }
         }
+        Some(())
     }
 
-    fn by_redis(&mut self, command: &str, topics: Vec<String>) {
+    fn by_redis(&mut self, command: &str, topics: Vec<String>) -> Option<()> {
         let mut client = self.soak.server.connect();
         client.send(request(&[vec![command.into()], topics].concat()));
-        self.listen(client, |client| match client.frame() {
-            Some(Frame::List(items)) => {
-                items[0].bytes().ends_with(b"message").then(|| text(items[items.len() - 1].bytes()))
+        self.listen(client, |client| {
+            let Frame::List(items) = client.frame()? else { return None };
+            match &items[0].to_string()[..] {
+                "message" | "pmessage" => Some(Some(text(items[items.len() - 1].bytes()))),
+                "subscribe" | "psubscribe" => Some(None),
+                _ => None,
             }
-            _ => panic!("closed"),
-        });
+        })
     }
 
-    fn by_janus(&mut self) {
+    fn by_janus(&mut self) -> Option<()> {
         let mut client = Client::connect(self.soak.server.address_of("janus"));
         self.cursors
             .keys()
             .for_each(|channel| client.send(format!("{}\0", json!({ "action": "subscribe", "data": channel }))));
         self.listen(client, |client| {
             let mut frame = Vec::new();
-            client.0.read_until(1, &mut frame).unwrap();
-            serde_json::from_slice::<Value>(frame.strip_suffix(&[1]).expect("closed")).ok()?.get("data").map(string)
-        });
+            client.0.read_until(1, &mut frame).ok()?;
+            let object = serde_json::from_slice::<Value>(frame.strip_suffix(&[1])?).unwrap_or_default();
+            Some(object.get("data").map(string))
+        })
     }
 
-    fn by_events(&mut self) {
+    fn by_events(&mut self) -> Option<()> {
         let query: String = self.cursors.keys().map(|channel| format!("channel={channel}&")).collect();
         let mut stream = self.soak.server.web().events(&format!("{query}since=0"), &self.last_id);
         while self.goes_on() {
-            let event = stream.event();
-            let object: Value = serde_json::from_str(&event.data).unwrap();
-            match event.name == "gap" {
-                true => self.note_gap(&string(&object["channel"])),
-                false => self.check(&string(&object["data"])),
+            let event = stream.try_event().ok()?;
+            self.last_id.clone_from(&stream.last_id);
+            let object = || serde_json::from_str::<Value>(&event.data).unwrap();
+            match &event.name[..] {
+                "heartbeat" => {}
+                "gap" => self.note_gap(&string(&object()["channel"])),
+                _ => self.check(&string(&object()["data"])),
             }
         }
-        self.last_id = stream.last_id;
+        Some(())
     }
 
-    fn by_websocket(&mut self) {
+    fn by_websocket(&mut self) -> Option<()> {
         let mut socket = self.soak.server.web().websocket("");
         socket.send(
             self.cursors
@@ -117,7 +129,8 @@ impl Subscriber<'_> {
                 .collect(),
         );
         while self.goes_on() {
-            let event: Value = serde_json::from_str(socket.0.read().unwrap().to_text().unwrap()).unwrap();
+            let event: Value =
+                serde_json::from_str(socket.0.read().ok().filter(|it| !it.is_close())?.to_text().unwrap()).unwrap();
             let fresh = event["cursors"].as_object().into_iter().flatten();
             self.cursors.extend(fresh.map(|(channel, cursor)| (channel.clone(), string(cursor))));
             if event["type"] == "gap" || event["type"] == "message" {
@@ -128,14 +141,16 @@ impl Subscriber<'_> {
                 }
             }
         }
+        Some(())
     }
 
-    fn by_polls(&mut self, over_http: bool) {
+    fn by_polls(&mut self, over_http: bool) -> Option<()> {
         let mut client = if over_http { self.soak.server.web() } else { self.soak.server.connect() };
         while self.goes_on() {
-            let (channel, since) = self.cursors.pop_first().unwrap();
+            let (channel, since) = self.cursors.clone().pop_first().unwrap();
             let (cursor, is_gap, messages): (_, _, Vec<_>) = if over_http {
-                let page = client.http("GET", &format!("/channels/{channel}?since={since}&wait=1"), "", b"").json();
+                client.send(http_request("GET", &format!("/channels/{channel}?since={since}&wait=1"), "", b""));
+                let page = client.try_response().filter(|response| response.status == 200)?.json();
                 (
                     string(&page["cursor"]),
                     page["gap"] == true,
@@ -143,7 +158,7 @@ impl Subscriber<'_> {
                 )
             } else {
                 client.send(request(&["TMQ.POLL", &channel, &since, "BLOCK", "1000"]));
-                let page = client.frame().unwrap();
+                let page = client.frame()?;
                 let [cursor, gap, messages] = page.items() else { panic!("{page}") };
                 (
                     cursor.to_string(),
@@ -155,6 +170,7 @@ impl Subscriber<'_> {
             self.cursors.insert(channel, cursor);
             messages.iter().for_each(|data| self.check(data));
         }
+        Some(())
     }
 }
 
@@ -180,13 +196,21 @@ pub fn run(soak: &Soak, index: usize) {
     while if it.has_cursors { it.finished.len() < it.cursors.len() } else { !soak.is_over.load(SeqCst) } {
         it.stamina = it.random.usize(1..=30 * it.cursors.len());
         soak.connections.fetch_add(1, SeqCst);
-        match way {
+        let outcome = match way {
             0 => it.by_redis("SUBSCRIBE", it.cursors.keys().cloned().collect()),
             1 => it.by_redis("PSUBSCRIBE", vec![format!("*{}", index / WAYS)]),
             2 => it.by_janus(),
             3 => it.by_events(),
             4 => it.by_websocket(),
             _ => it.by_polls(way == 5),
+        };
+        if outcome.is_none() {
+            soak.count_closed(format_args!("subscriber {index}"));
         }
+    }
+    // No message came after these gaps. Each is false if the subscriber already had its channel's last.
+    for channel in it.warned {
+        let had = it.next.get(&channel).copied().unwrap_or(0);
+        soak.count_missing(soak.published[channel].load(SeqCst) - had, true);
     }
 }
