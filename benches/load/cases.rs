@@ -3,6 +3,7 @@
 use crate::chores::{self, Disturbance};
 use crate::contenders::Contender::{self, *};
 use crate::contenders::{Running, Setting};
+use crate::crowds;
 use crate::dialects::Way;
 use crate::flow::{EVER_NEW, Flow};
 use crate::server::megabytes;
@@ -38,6 +39,7 @@ const FAN_100: Flow = Flow {
     channels: 1,
     is_skewed: false,
     each: 1,
+    has_inbox: false,
     mixed_names: false,
     publishers: 1,
     window: 256,
@@ -120,6 +122,7 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("1,000 subscribers, RESP3", RESP, Flow { way: Way::Resp3, ..FAN_1000 }),
             rate("1,000 subscribers, by pattern", RESP, Flow { way: Way::Pattern, ..FAN_1000 }),
             rate("1,000 subscribers, shard channel", RESP, Flow { way: Way::Shard, ..FAN_1000 }),
+            rate("1,000 subscribers, each with an inbox too", ALL, Flow { has_inbox: true, ..FAN_1000 }),
             rate("100 subscribers, TLS", RESP, Flow { way: Way::Tls, ..FAN_100 }),
             rate("1,000 subscribers, TLS", RESP, Flow { way: Way::Tls, ..FAN_1000 }),
         ]),
@@ -128,6 +131,7 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("WebSocket, 1,000 subscribers", WEB, web(Way::WebSocket, 1000)),
             rate("SSE, 100 subscribers", WEB, web(Way::Events, 100)),
             rate("SSE, 1,000 subscribers", WEB, web(Way::Events, 1000)),
+            case("SSE, 1,000 subscribers that resume together", Unit::PerCpuSecond, &[Tmq], crowds::resume),
             rate("SSE, 1,000 subscribers to two channels each", &[Tmq], Flow { channels: 2, each: 2, ..web(Way::Events, 1000) }),
             case("POST, pipelined", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| web(Way::Post, 0).run(it).per_cpu_second),
             case("POST from 50 clients", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| Flow { publishers: 50, window: 1, ..web(Way::Post, 0) }.run(it).per_cpu_second),
@@ -139,6 +143,9 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             latency("100 a second to 1,000, p99", WITH_BARE, 99.0, Flow { rate: 100, window: 1, measured: Duration::from_secs(2), ..FAN_1000 }),
             latency("One message to 19,000", WITH_BARE, 50.0, BURST),
             latency("One message to 19,000 Janus clients", &[Tmq, Bare], 50.0, Flow { way: Way::Janus, ..BURST }),
+            case("One message to 5,000, beside 500 clients that pipeline `PING`", Unit::Microseconds, RESP, crowds::beside_pings),
+            // Without peers, which may copy the 10 MB for each subscriber.
+            case("A small publisher while 10 MB goes to 1,000, at worst", Unit::Microseconds, &[Tmq], crowds::worst_wait),
             quiet("A quiet channel beside a flood, p99.9", Disturbance::Flood),
             quiet("A quiet channel beside a flood of new channels, p99.9", Disturbance::NewChannels),
             quiet("A quiet channel beside a replay, p99.9", Disturbance::Replay),
@@ -146,6 +153,8 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
         ]),
         ("memory", vec![
             case("200 subscribers never read", Unit::Megabytes, ALL, move |it| (stalled.run(it), megabytes(it.process.0.id(), "VmHWM")).1),
+            case("1 MiB to 2,000 long polls", Unit::Megabytes, &[Tmq], |it| crowds::broadcast(it, true)),
+            case("1 MiB to 2,000 blocked `TMQ.POLL`s", Unit::Megabytes, &[Tmq], |it| crowds::broadcast(it, false)),
             idle("An idle subscriber", ALL, Way::Plain),
             idle("An idle WebSocket", WEB, Way::WebSocket),
             idle("An idle event stream", &[Tmq, Nchan], Way::Events),
@@ -154,6 +163,8 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
         ("channels", vec![
             rate("2,000 subscribers in 10 of 10,000 rooms", ALL, Flow { channels: 10_000, ..ROOMS }),
             rate("1 subscriber to 100,000 channels", ALL, filled(Flow { channels: 100_000, each: 100_000, ..ONE })),
+            case("1 subscriber drains a backlog on 10,000 channels", Unit::PerCpuSecond, &[Tmq], |it| crowds::backlog(it, 10_000)),
+            case("1 subscriber drains a backlog on 100,000 channels", Unit::PerCpuSecond, &[Tmq], |it| crowds::backlog(it, 100_000)),
             rate("1 pattern for 1,000 channels with names of mixed lengths", ALL, Flow { channels: 1000, each: 0, mixed_names: true, ..ONE }),
             rate("1 pattern, a new channel for each message", ALL, filled(Flow { channels: EVER_NEW, each: 0, ..ONE })),
             rate("No subscriber, 1,000 channels", ALL, Flow { channels: 1000, ..NOBODY }),

@@ -130,16 +130,20 @@ fn quiet_channel(server: &Running, seconds: u32) -> Vec<f64> {
     latencies
 }
 
+/// Lets other threads go before this one, so that the server is measured, and not the wait for the load's own core.
+pub fn run_only_when_idle() {
+    let thread = std::fs::read_link("/proc/thread-self").unwrap();
+    crate::server::succeed(
+        std::process::Command::new("chrt").args(["--idle", "-p", "0"]).arg(thread.file_name().unwrap()),
+    );
+}
+
 pub fn beside(server: &Running, disturbance: Disturbance) -> Vec<f64> {
     let history = matches!(disturbance, Disturbance::Replay).then(|| History::fill(server, 5000, 64, 200 << 20));
     let is_over = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            // So that it is the server which is measured, and not the wait for the load's own core.
-            let thread = std::fs::read_link("/proc/thread-self").unwrap();
-            crate::server::succeed(
-                std::process::Command::new("chrt").args(["--idle", "-p", "0"]).arg(thread.file_name().unwrap()),
-            );
+            run_only_when_idle();
             match (disturbance, &history) {
                 (Disturbance::NewChannels, _) => flood(server, &is_over, |number| format!("new.{number}")),
                 (_, None) => flood(server, &is_over, |_| "flood".into()),

@@ -29,6 +29,8 @@ pub struct Flow {
     pub is_skewed: bool,
     /// Channels for each subscriber. With 0, it follows all through one pattern.
     pub each: usize,
+    /// Whether each subscriber also has a channel of its own, which stays quiet.
+    pub has_inbox: bool,
     /// Whether names have from 11 to 200 bytes, and not all the same.
     pub mixed_names: bool,
     pub publishers: usize,
@@ -114,7 +116,8 @@ impl Flow {
         if self.each == 0 {
             vec!["*".into()]
         } else {
-            (subscriber * self.each..(subscriber + 1) * self.each).map(topic).collect()
+            let inbox = self.has_inbox.then(|| format!("inbox.{subscriber}"));
+            (subscriber * self.each..(subscriber + 1) * self.each).map(topic).chain(inbox).collect()
         }
     }
 

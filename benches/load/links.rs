@@ -6,6 +6,7 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 use socket2::{Domain, SockRef, Socket, Type};
 use std::io::{self, ErrorKind, Read, Write};
+use std::mem::MaybeUninit;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::Duration;
@@ -86,10 +87,15 @@ impl Link {
         }
     }
 
+    /// Drops as many bytes as would fit in `room`, which it leaves untouched. Returns how many. Not for TLS.
+    pub fn discard_into(&mut self, room: &mut [MaybeUninit<u8>]) -> usize {
+        unless_dry(SockRef::from(&self.socket).recv_with_flags(room, libc::MSG_TRUNC))
+    }
+
     /// Takes all that has arrived without copying or decrypting it, which spares the load's core. Returns how much.
     pub fn discard(&mut self, room: &mut Vec<u8>, buffer: &mut [u8]) -> usize {
         if self.tls.is_none() {
-            return unless_dry(SockRef::from(&self.socket).recv_with_flags(room.spare_capacity_mut(), libc::MSG_TRUNC));
+            return self.discard_into(room.spare_capacity_mut());
         }
         let ((header, left, text), mut total) = (&mut self.record, 0);
         while let len @ 1.. = unless_dry(self.socket.read(buffer)) {
