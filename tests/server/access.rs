@@ -29,7 +29,9 @@ fn foreign_token(algorithm: &str, secret: &str, claims: Value) -> String {
 
 pub fn logged_in(server: &Server, proof: &str) -> Client {
     let mut client = server.connect();
-    assert!(proof.is_empty() || client.call(&["AUTH", proof]) == "OK");
+    if !proof.is_empty() {
+        assert_eq!(client.call(&["AUTH", proof]), "OK");
+    }
     client
 }
 
@@ -103,10 +105,8 @@ fn every_protocol_gives_the_same_rights() {
         client.send(frames);
         !client.is_closed()
     };
-    assert!(
-        janus("{\"action\":\"subscribe\",\"data\":\"open.1\"}\0")
-            && !janus("{\"action\":\"subscribe\",\"data\":\"out.1\"}\0")
-    );
+    assert!(janus("{\"action\":\"subscribe\",\"data\":\"open.1\"}\0"), "Janus may read public channels, and no others");
+    assert!(!janus("{\"action\":\"subscribe\",\"data\":\"out.1\"}\0"), "Janus may read only public channels");
     janus("PUBLISH\0{\"topic\":\"open.1\"}");
     assert_eq!(server.get("/channels/open.1").json()["messages"], json!([]));
 }
@@ -129,7 +129,9 @@ fn nothing_beyond_a_clients_rights_is_revealed() {
         (1, "0".into())
     );
     let info = client.call(&["INFO", "all"]);
-    assert!(info.contains("redis_version") && !info.contains("clients") && !info.contains("channels"));
+    assert_contains(&info, "redis_version");
+    assert_lacks(&info, "clients");
+    assert_lacks(&info, "channels");
     for path in ["/stats", "/metrics"] {
         server.get(path).is_error(401, "token");
         server.get(&format!("{path}?token={limited}")).is_error(403, path);
@@ -137,8 +139,9 @@ fn nothing_beyond_a_clients_rights_is_revealed() {
     let stats = server.get(&format!("/stats?token={}", token("--admin"))).json();
     assert!(stats["channels"] == json!([]) && stats["figures"]["refusals_total"] == 8, "{stats}");
     assert_eq!(server.get("/healthz").status, 200);
-    assert!(
-        logged_in(&server, &token("--subscribe user.a,other.*")).call(&["SUBSCRIBE", "other.1"]).starts_with("-NOPERM")
+    assert_starts_with(
+        logged_in(&server, &token("--subscribe user.a,other.*")).call(&["SUBSCRIBE", "other.1"]),
+        "-NOPERM",
     );
 }
 
@@ -149,17 +152,18 @@ fn rights_do_not_outlive_their_credentials_on_a_connection() {
     assert_eq!(web.http("POST", "/channels/a", "Authorization: Bearer sesame\r\n", b"").status, 200);
     web.http("POST", "/channels/a", "", b"").is_error(401, "publish");
     let mut client = server.connect();
-    assert!(client.call(&["HELLO", "3"]).starts_with("-NOAUTH HELLO must be called"));
+    assert_starts_with(client.call(&["HELLO", "3"]), "-NOAUTH HELLO must be called");
     assert_eq!(client.call(&["PING"]), "-NOAUTH Authentication required.");
-    assert!(client.call(&["HELLO", "3", "AUTH", "default", "sesame"]).contains("proto 3"));
+    assert_contains(client.call(&["HELLO", "3", "AUTH", "default", "sesame"]), "proto 3");
     client.call(&["SUBSCRIBE", "a"]);
-    assert!(client.call(&["AUTH", &token("--subscribe b")]).starts_with("-NOPERM"));
+    assert_starts_with(client.call(&["AUTH", &token("--subscribe b")]), "-NOPERM");
     assert_eq!(
         (client.call(&["RESET"]), client.call(&["PING"])),
         ("RESET".into(), "-NOAUTH Authentication required.".into())
     );
-    (0..10).for_each(|_| assert!(client.call(&["AUTH", "sesam"]).starts_with("-WRONGPASS")));
-    assert!(client.is_closed() && !server.log().contains("sesam"));
+    (0..10).for_each(|_| assert_starts_with(client.call(&["AUTH", "sesam"]), "-WRONGPASS"));
+    client.assert_closed();
+    assert_lacks(server.log(), "sesam");
 }
 
 #[test]
@@ -174,7 +178,9 @@ fn a_connection_ends_when_its_token_does() {
     assert_eq!(renewed.call(&["AUTH", &token("--subscribe a")]), "OK");
     redis.call(&["SUBSCRIBE", "a"]);
     poll.http("GET", &format!("/channels/a?wait=3600&token={brief}"), "", b"").is_error(401, "expired");
-    assert!(socket.close_code() == 1008 && stream.rest().is_empty() && redis.is_closed());
+    assert_eq!(socket.close_code(), 1008);
+    assert_eq!(stream.rest(), "");
+    redis.assert_closed();
     assert_eq!(server.connect().call(&["AUTH", &brief]), "-NOAUTH the token has expired");
     assert_eq!(renewed.call(&["PING"]), "PONG");
 }
@@ -190,7 +196,8 @@ fn a_subscriber_renews_its_token_in_either_protocol_version() {
         client
     });
     renewed.iter_mut().for_each(|client| assert_eq!(client.call(&["AUTH", &fresh]), "OK"));
-    assert!(lapsed.call(&["AUTH", &other]).starts_with("-NOPERM") && lapsed.is_closed());
+    assert_starts_with(lapsed.call(&["AUTH", &other]), "-NOPERM");
+    lapsed.assert_closed();
     assert_eq!(logged_in(&server, "sesame").call(&["PUBLISH", "a", "x"]), "2");
     renewed.iter_mut().for_each(|client| assert_eq!(client.payload(), b"x"));
 }
@@ -215,7 +222,8 @@ fn a_claim_that_is_null_or_empty_is_absent() {
     }
     let token = foreign_token("HS256", SECRET, claims_with(json!({ "subscribe": null, "publish": ["a"] })));
     let (publishes, reads) = attempts(&server, &token, "a");
-    assert!(!publishes.contains(&false) && !reads.contains(&true));
+    assert!(!publishes.contains(&false), "{publishes:?}");
+    assert!(!reads.contains(&true), "{reads:?}");
 }
 
 #[test]
@@ -247,8 +255,8 @@ fn a_refused_token_is_told_why() {
     }
     logged_in(&with_audience, &signed(json!({ "aud": ["other", "tmq"] })));
     let mut guesser = plain.connect();
-    (0..10).for_each(|_| assert!(guesser.call(&["AUTH", &forged]).starts_with("-WRONGPASS")));
-    assert!(guesser.is_closed());
+    (0..10).for_each(|_| assert_starts_with(guesser.call(&["AUTH", &forged]), "-WRONGPASS"));
+    guesser.assert_closed();
 }
 
 /// Makes a key pair with openssl. Returns the path of the private key, and the public key in PEM.
@@ -308,11 +316,11 @@ fn a_key_that_could_verify_nothing_stops_the_start() {
     for text in
         [String::new(), good.clone() + &good[..80], good[..80].to_owned() + &good, good[40..].to_owned() + &good]
     {
-        assert!(refusal_of(text).contains("cut short"));
+        assert_contains(refusal_of(text), "cut short");
     }
     std::fs::write(&file, std::fs::read_to_string(private).unwrap().repeat(2)).unwrap();
     let signed = tmq().args(["token", "--admin", "--jwt-private-key", &file]).output().unwrap();
-    assert!(text(&signed.stderr).contains("several keys"));
+    assert_contains(text(&signed.stderr), "several keys");
 }
 
 #[test]
@@ -328,7 +336,7 @@ fn each_kind_of_public_key_verifies_its_tokens() {
         assert_eq!(status(token(&format!("--subscribe a --jwt-private-key {private}"))), 401);
         let claims = json!({ "exp": 99_999_999_999u64, "aud": "tmq", "subscribe": ["a"] });
         assert_eq!(status(foreign_token("HS256", &std::fs::read_to_string(&public).unwrap(), claims)), 401);
-        assert!(refusal(&["--listen", "0", "--jwt-public-key", &private]).contains("not a public key"));
+        assert_contains(refusal(&["--listen", "0", "--jwt-public-key", &private]), "not a public key");
     }
 }
 
@@ -342,15 +350,17 @@ fn a_client_without_credentials_gets_small_limits_and_a_deadline() {
     eventually("asking does not put its deadline off", || {
         restless.0.get_mut().write_all(b"RESET\r\n").is_err() || restless.frame().is_none()
     });
-    assert!(socket.close_code() == 1008 && silent.iter_mut().all(Client::is_closed));
+    assert_eq!(socket.close_code(), 1008);
+    silent.iter_mut().for_each(Client::assert_closed);
     logged_in(&server, "sesame").call(&["PUBLISH", "open.1", "x"]);
     assert_eq!(listener.payload(), b"x");
     let many: Vec<_> = ["SUBSCRIBE".into()].into_iter().chain((0..129).map(|n| format!("open.{n}"))).collect();
     listener.send(request(&many));
-    assert!(listener.reply().ends_with("without credentials may have 128"));
-    assert!(listener.call(&["PSUBSCRIBE", "open.*?*"]).contains("too costly"));
+    assert_ends_with(listener.reply(), "without credentials may have 128");
+    assert_contains(listener.call(&["PSUBSCRIBE", "open.*?*"]), "too costly");
     listener.send(&publish("a", &[0; 100_000])[..60_000]);
-    assert!(listener.reply().contains("too long for a client without credentials") && listener.is_closed());
+    assert_contains(listener.reply(), "too long for a client without credentials");
+    listener.assert_closed();
 }
 
 #[test]
@@ -360,24 +370,25 @@ fn a_password_comes_from_a_file_as_people_save_it_and_is_never_shown() {
     let server = Server::start(&format!("--password-file {}", file.path().display()));
     let address = server.address.to_string();
     succeed(tmq().args(["pub", "a", "x", "-s", &address]).env("TMQ_PASSWORD", "open sesame"));
-    assert!(
-        succeed(server.redis_cli().args(["tmq.poll", "a", "0"]).env("REDISCLI_AUTH", "open sesame")).ends_with("x\n")
+    assert_ends_with(
+        succeed(server.redis_cli().args(["tmq.poll", "a", "0"]).env("REDISCLI_AUTH", "open sesame")),
+        "x\n",
     );
-    assert!(!succeed(tmq().args(["serve", "--help"]).env("TMQ_PASSWORD", "sesame")).contains("sesame"));
-    assert!(refusal(&["--password", " "]).contains("--password is empty"));
-    assert!(refusal(&["--password", "--public=a"]).contains("value is required"));
-    assert!(refusal(&["--jwt-audience", "a"]).contains("needs --jwt-secret"));
-    assert!(refusal(&["--jwt-secret", "short"]).contains("32 bytes"));
+    assert_lacks(succeed(tmq().args(["serve", "--help"]).env("TMQ_PASSWORD", "sesame")), "sesame");
+    assert_contains(refusal(&["--password", " "]), "--password is empty");
+    assert_contains(refusal(&["--password", "--public=a"]), "value is required");
+    assert_contains(refusal(&["--jwt-audience", "a"]), "needs --jwt-secret");
+    assert_contains(refusal(&["--jwt-secret", "short"]), "32 bytes");
 }
 
 #[test]
 fn beyond_loopback_it_needs_credentials_or_consent() {
     // No machine has this address, so nothing is ever opened.
     for flag in ["--listen", "--http", "--janus"] {
-        assert!(refusal(&[flag, "192.0.2.1:0"]).contains("--no-auth"));
-        assert!(refusal(&[flag, "192.0.2.1:0", "--no-auth"]).contains("cannot listen"));
-        assert!(refusal(&[flag, "192.0.2.1:0", "--password", "x"]).contains("cannot listen"));
+        assert_contains(refusal(&[flag, "192.0.2.1:0"]), "--no-auth");
+        assert_contains(refusal(&[flag, "192.0.2.1:0", "--no-auth"]), "cannot listen");
+        assert_contains(refusal(&[flag, "192.0.2.1:0", "--password", "x"]), "cannot listen");
     }
     let options = tmq::server::Options::from_flags(&["--listen=192.0.2.1:0".into()]).unwrap();
-    assert!(tmq::server::Server::start(&engine(), options).err().unwrap().to_string().contains("--no-auth"));
+    assert_contains(tmq::server::Server::start(&engine(), options).err().unwrap().to_string(), "--no-auth");
 }

@@ -12,7 +12,7 @@ fn replies_in_resp3_keep_their_order() {
     let server = Server::start("--threads 2");
     let mut connection = server.connect();
     connection.send("HELLO 3\r\nPING\r\nSUBSCRIBE a b\r\nPING\r\nPSUBSCRIBE p*\r\nPING\r\nPUBLISH a x\r\n");
-    assert!(connection.reply().contains("proto 3"));
+    assert_contains(connection.reply(), "proto 3");
     let expected =
         ["PONG", "[subscribe a 1]", "[subscribe b 2]", "PONG", "[psubscribe p* 3]", "PONG", "1", "[message a x]"];
     assert_eq!(expected.map(|_| connection.reply()), expected);
@@ -27,11 +27,14 @@ fn a_unix_socket_and_ipv6_serve_the_same_channels() {
         let mut subscriber = server.subscriber("a");
         let output = std::process::Command::new("redis-cli").args(["-s", &path, "publish", "a", "x"]).output().unwrap();
         assert_eq!((text(&output.stdout), subscriber.reply()), ("1\n".into(), "[message a x]".into()));
-        assert!(text(&tmq().args(["serve", "--unix", &path]).output().unwrap().stderr).contains("--unix"));
+        assert_contains(text(&tmq().args(["serve", "--unix", &path]).output().unwrap().stderr), "--unix");
     }
     let precious = folder.path().join("notes");
     std::fs::write(&precious, "kept").unwrap();
-    assert!(!tmq().args(["serve", "--unix"]).arg(&precious).output().unwrap().status.success());
+    assert!(
+        !tmq().args(["serve", "--unix"]).arg(&precious).output().unwrap().status.success(),
+        "the server took a plain file for its socket"
+    );
     assert_eq!(std::fs::read(precious).unwrap(), b"kept");
 }
 
@@ -94,7 +97,7 @@ fn client_list_shows_lag_and_client_kill_reaches_every_thread() {
     assert_eq!(admin.call(&["CLIENT", "KILL", "ID", &field(lines[1], "id=")]), "1");
     assert_eq!(admin.call(&["PUBSUB", "NUMSUB", "a"]), "[a 1]");
     assert_eq!(admin.call(&["CLIENT", "KILL", "USER", "default"]), "1");
-    stalled.iter_mut().for_each(|client| assert!(std::iter::from_fn(|| client.frame()).count() < 6));
+    stalled.iter_mut().for_each(|client| assert_less(std::iter::from_fn(|| client.frame()).count(), 6));
     assert_eq!(
         (admin.call(&["CLIENT", "KILL", "TYPE", "normal", "SKIPME", "no"]), admin.reply()),
         ("1".into(), "closed".into())

@@ -69,7 +69,8 @@ fn every_node_shows_the_order_and_the_cursors_that_publishers_on_all_nodes_were_
         for (cursor, payload) in &told {
             let Some(Frame::List(items)) = subscriber.frame() else { panic!("no message") };
             let [.., data, its_cursor] = &items[..] else { panic!("too short") };
-            assert!(data.bytes() == payload && its_cursor.bytes() == cursor.as_bytes());
+            assert_same_bytes(data.bytes(), payload);
+            assert_eq!(its_cursor.bytes(), cursor.as_bytes());
             sequences.see(payload);
         }
     }
@@ -101,11 +102,9 @@ fn replies_keep_their_order_around_publishes_in_every_protocol() {
         .concat(),
     );
     let [posted, polled, last] = [(); 3].map(|()| web.response().json());
-    assert!(
-        polled["messages"] == json!([{ "cursor": posted["cursor"], "data": "x" }])
-            && last["receivers"] == 0
-            && web.is_closed()
-    );
+    assert_eq!(polled["messages"], json!([{ "cursor": posted["cursor"], "data": "x" }]));
+    assert_eq!(last["receivers"], 0);
+    web.assert_closed();
     assert_eq!(
         node.web().websocket("").call(json!({ "type": "publish", "channel": "b", "data": "", "id": 1 }))["type"],
         "published"
@@ -144,7 +143,8 @@ fn a_subscriber_hops_between_nodes_that_are_behind_or_new_and_history_outlives_t
     }
     let all = history(&nodes[1], &first);
     nodes.clear();
-    assert!(history(&node(redis.address, ""), &first) == all && all.len() == 36);
+    assert_eq!(history(&node(redis.address, ""), &first), all);
+    assert_eq!(all.len(), 36);
     assert_eq!(history(&node(redis.address, ""), &(u64::MAX / 4).to_string())[0], "gap");
 }
 
@@ -156,7 +156,7 @@ fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
         let (cut_off, other) = (node(relay.address, ""), node(redis.address, ""));
         let (mut subscriber, mut stream) = (cut_off.subscriber("a"), cut_off.web().events("channel=a", ""));
         relay.set(mode);
-        assert!(cut_off.connect().call(&["PUBLISH", "b", "x"]).starts_with("-TRYAGAIN the backplane"));
+        assert_starts_with(cut_off.connect().call(&["PUBLISH", "b", "x"]), "-TRYAGAIN the backplane");
         await_health(&cut_off, 503);
         let health = |node: &Server| node.web().http("OPTIONS", "/healthz", "", b"").status;
         assert_eq!((health(&cut_off), health(&other)), (503, 204));
@@ -204,7 +204,7 @@ fn assert_a_gap_follows(nodes: &[Server], lose: impl FnOnce()) {
     eventually("it waits", || nodes[0].metric("long_polls") == 1);
     lose();
     assert_eq!(plain.payloads_before_notice("quiet").len(), 0);
-    assert!(blocked.reply().ends_with(" -1 []]"));
+    assert_ends_with(blocked.reply(), " -1 []]");
     nodes
         .iter()
         .for_each(|node| eventually("it is back", || node.web().http("POST", "/channels/b", "", b"").status == 200));
@@ -304,12 +304,11 @@ fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
     relay.set(Mode::Refuse);
     await_health(&cut_off, 503);
     let cursors: Vec<_> = (0..200).map(|n| push(&other, &format!("{n:60000}"))).collect();
-    assert!(admin.call(&["MEMORY", "USAGE", "tmq:stream", "SAMPLES", "0"]).parse::<u32>().unwrap() < 3 << 20);
-    assert!(
-        ["stream", "state", "checkpoints"]
-            .iter()
-            .all(|key| (60..=70).contains(&admin.call(&["TTL", &format!("tmq:{key}")]).parse().unwrap()))
-    );
+    assert_less(admin.call(&["MEMORY", "USAGE", "tmq:stream", "SAMPLES", "0"]).parse::<u32>().unwrap(), 3 << 20);
+    for key in ["stream", "state", "checkpoints"] {
+        let ttl = admin.call(&["TTL", &format!("tmq:{key}")]);
+        assert!((60..=70).contains(&ttl.parse().unwrap()), "{key}: {ttl}");
+    }
     relay.set(Mode::Pass);
     assert_eq!(socket.next()["type"], "gap");
     let first = socket.next();
@@ -319,7 +318,8 @@ fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
         let message = socket.next();
         assert_eq!((string(&message["cursor"]), string(&message["data"]).trim()), (cursor.clone(), &*n.to_string()));
     }
-    assert!(history(&cut_off, &cursors[197]).len() == 2 && history(&other, &cursors[0])[0] != "gap");
+    assert_eq!(history(&cut_off, &cursors[197]).len(), 2);
+    assert_ne!(history(&other, &cursors[0])[0], "gap");
 }
 
 #[test]
@@ -382,7 +382,8 @@ fn it_connects_with_tls_and_credentials_and_never_shows_them() {
 fn a_node_that_starts_before_the_backplane_takes_no_subscriber_until_it_has_the_history() {
     let address = free_address();
     let node = node(address, "");
-    assert!(node.get("/healthz").status == 503 && node.connect().call(&["SUBSCRIBE", "a"]).starts_with("-TRYAGAIN"));
+    assert_eq!(node.get("/healthz").status, 503);
+    assert_starts_with(node.connect().call(&["SUBSCRIBE", "a"]), "-TRYAGAIN");
     let _redis = Redis::start_at(address, "");
     await_health(&node, 200);
     node.subscriber("a");
@@ -392,8 +393,9 @@ fn a_node_that_starts_before_the_backplane_takes_no_subscriber_until_it_has_the_
 fn an_embedded_server_refuses_a_backplane() {
     let options =
         tmq::server::Options::from_flags(&["--listen=0".into(), format!("--backplane={}", free_address())]).unwrap();
-    assert!(
-        tmq::server::Server::start(&engine(), options).err().unwrap().to_string().contains("bypass the shared order")
+    assert_contains(
+        tmq::server::Server::start(&engine(), options).err().unwrap().to_string(),
+        "bypass the shared order",
     );
 }
 
@@ -412,7 +414,7 @@ fn a_node_starts_on_more_history_than_its_loops_may_be_behind_and_with_the_right
     );
     assert!(!first.log().contains("ERROR"), "{}", first.log());
     let other_keys: Vec<_> = flags.split(' ').chain(["--listen", "0", "--backplane-prefix", "other"]).collect();
-    assert!(refusal(&other_keys).contains("refuses these credentials"));
+    assert_contains(refusal(&other_keys), "refuses these credentials");
     Client::connect(redis.address).call(&["CONFIG", "SET", "maxmemory", "1"]);
     eventually("it says why", || first.log().contains("maxmemory"));
 }

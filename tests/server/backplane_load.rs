@@ -25,9 +25,7 @@ fn a_busy_node_stays_healthy_and_the_stream_is_not_trimmed_past_it() {
             scope.spawn(|| publish_numbers(&other, 0..COUNT, 64 << 10, on("a")));
             for n in 0..COUNT {
                 let expected = payload(n, 64 << 10);
-                for data in subscribers.iter_mut().map(Client::payload) {
-                    assert!(data == expected.as_bytes(), "expected message {n}, and got {:.30}", text(&data));
-                }
+                subscribers.iter_mut().for_each(|client| assert_same_bytes(client.payload(), &expected));
             }
         });
     });

@@ -21,7 +21,7 @@ fn redis_with(flags: &str) -> Redis {
 fn the_stream_survives_a_policy_that_evicts_keys_with_a_ttl() {
     let redis = redis_with("--maxmemory 8mb");
     let (node, mut admin) = (node(redis.address, ""), Client::connect(redis.address));
-    assert!(node.log().contains("less than twice --backplane-max-size"));
+    assert_contains(node.log(), "less than twice --backplane-max-size");
     let first = push(&node, "first");
     assert_ne!(admin.call(&["TTL", "tmq:stream"]), "-1");
     admin.call(&["CONFIG", "SET", "maxmemory-policy", "volatile-ttl"]);
@@ -29,7 +29,7 @@ fn the_stream_survives_a_policy_that_evicts_keys_with_a_ttl() {
     for n in 0..400 {
         assert_eq!(admin.call(&["SET", &n.to_string(), &"x".repeat(50_000), "EX", "3600"]), "OK");
     }
-    assert!(!admin.call(&["INFO", "stats"]).contains("\nevicted_keys:0\r"));
+    assert_lacks(admin.call(&["INFO", "stats"]), "\nevicted_keys:0\r");
     push(&node, "second");
     assert_eq!(history(&node, &first), ["second"]);
 }
@@ -96,7 +96,7 @@ fn hide_run_id(value: &mut [u8]) {
 fn a_run_id_may_be_hidden_from_clients_but_not_from_scripts() {
     let redis = Redis::start();
     let from_clients = RedisProxy::to(redis.address, |value, is_request| _ = (!is_request).then(|| hide_run_id(value)));
-    assert!(!Client::connect(from_clients.address).call(&["INFO"]).contains("run_id"));
+    assert_lacks(Client::connect(from_clients.address).call(&["INFO"]), "run_id");
     push(&node(from_clients.address, ""), "x");
     // Redis has no setting for this, so the proxy makes scripts look for a field that is not there.
     let from_scripts = RedisProxy::to(redis.address, |value, _| hide_run_id(value));
@@ -142,7 +142,7 @@ fn a_password_with_a_character_of_urls_gets_a_hint_and_works_once_it_is_encoded(
     // The last two are valid URLs, of another host.
     for login in [":12/sesame", "default:se/sa/me", "localhost:1?sesame", "localhost:1#sesame"] {
         let said = assert_refused(&format!("--backplane redis://{login}@{address}"), &["percent-encode", "%2F"]);
-        assert!(!said.contains("sesame"));
+        assert_lacks(&said, "sesame");
     }
     assert_refused(&format!("--backplane main --backplane-sentinel :a/b@{address}"), &["--backplane-sentinel", "%2F"]);
     push(&Server::start(&format!("--backplane redis://:12%2Fse%3Fsa%23me@{address}")), "x");

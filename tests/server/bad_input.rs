@@ -1,4 +1,5 @@
 use crate::server::*;
+use crate::support::*;
 
 #[test]
 fn malformed_input_gets_an_error_and_costs_nobody_else() {
@@ -33,7 +34,7 @@ fn a_client_that_sends_all_of_an_oversized_message_still_reads_why() {
     let server = Server::start("--max-message 1mb");
     let mut client = server.connect();
     client.send(publish("a", &vec![0; 20 << 20]));
-    assert!(client.reply().contains("max-message allows 1048576"));
+    assert_contains(client.reply(), "max-message allows 1048576");
 }
 
 #[test]
@@ -45,9 +46,9 @@ fn a_refused_command_leaves_the_connection_open() {
         [(); 3].map(|()| client.reply()),
         ["0", "-ERR message of 8 bytes is too large: max-message allows 4", "0"]
     );
-    assert!(client.call(&["PUBLISH", "longer", ""]).contains("max-name allows 5"));
-    assert!(client.call(&["SUBSCRIBE", "a", "longer"]).contains("max-name allows 5"));
-    assert!(client.call(&["PSUBSCRIBE", "a.*"]).contains("max-pattern allows 2"));
+    assert_contains(client.call(&["PUBLISH", "longer", ""]), "max-name allows 5");
+    assert_contains(client.call(&["SUBSCRIBE", "a", "longer"]), "max-name allows 5");
+    assert_contains(client.call(&["PSUBSCRIBE", "a.*"]), "max-pattern allows 2");
     assert_eq!(client.call(&["PUBLISH", "a"]), "-ERR wrong number of arguments for 'publish' command");
     assert_eq!(client.call(&["GET\r\n+OK", "k"]), "-ERR unknown command 'GET  +OK', with args beginning with: 'k' ");
     assert_eq!(client.call(&["PING"]), "PONG");
@@ -75,7 +76,7 @@ fn a_declared_length_is_not_allocated() {
         assert_eq!(client.reply(), "PONG");
     }
     // The allocator may reserve an arena for each thread.
-    assert!(server.megabytes("VmSize") < before + 500.0);
+    assert_less(server.megabytes("VmSize"), before + 500.0);
 }
 
 #[test]

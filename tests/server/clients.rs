@@ -48,7 +48,7 @@ fn the_commands_with_which_rueidis_connects() {
     client.send("HELLO 3\r\nCLIENT TRACKING ON OPTIN\r\nCLIENT SETINFO LIB-NAME rueidis\r\nCLUSTER SLOTS\r\n");
     let [hello, tracking, named, cluster] = [(); 4].map(|()| client.reply());
     assert!(hello.contains("proto 3") && tracking == "OK" && named == "OK", "{tracking}");
-    assert!(cluster.starts_with("-ERR unknown command 'CLUSTER'"));
+    assert_starts_with(&cluster, "-ERR unknown command 'CLUSTER'");
     assert_eq!(client.call(&["CLIENT", "TRACKING", "on", "PREFIX", "a:", "BCAST"]), "OK");
 }
 

@@ -1,12 +1,13 @@
 use crate::server::*;
+use crate::support::*;
 
 #[test]
 fn a_port_in_use_names_the_flag() {
     let server = Server::start("");
     let message = refusal(&["--listen", &server.address.to_string()]);
-    assert!(
-        message.contains("--listen") && message.contains("in use") && message.contains(&server.address.to_string())
-    );
+    assert_contains(&message, "--listen");
+    assert_contains(&message, "in use");
+    assert_contains(&message, server.address.to_string());
 }
 
 #[test]
@@ -37,8 +38,8 @@ fn a_flag_that_would_be_ignored_names_the_one_that_it_needs() {
         let message = refusal(&["--listen", "0", flag, value]);
         assert!(message.contains(needed), "{message}");
     }
-    assert!(Server::start("--allow-origin https://example.com").log().contains("no effect without --http"));
-    assert!(!Server::with_http("--allow-origin https://example.com").log().contains("no effect"));
+    assert_contains(Server::start("--allow-origin https://example.com").log(), "no effect without --http");
+    assert_lacks(Server::with_http("--allow-origin https://example.com").log(), "no effect");
 }
 
 #[test]
@@ -47,8 +48,8 @@ fn values_work_as_people_type_them_in_flags_and_variables() {
         let variables =
             [("TMQ_LISTEN", " localhost:0\n"), ("TMQ_THREADS", "3 "), ("TMQ_MAX_MESSAGE", size), ("TMQ_MAX_NAME", "1")];
         let server = Server::spawn(tmq().args(["serve", "--max-name", "2", "--max-age", age]).envs(variables));
-        assert!(server.log().contains("3 threads"));
-        assert!(server.connect().call(&["PUBLISH", "ab", &"x".repeat(1025)]).ends_with("max-message allows 1024"));
+        assert_contains(server.log(), "3 threads");
+        assert_ends_with(server.connect().call(&["PUBLISH", "ab", &"x".repeat(1025)]), "max-message allows 1024");
     }
 }
 
@@ -56,7 +57,8 @@ fn values_work_as_people_type_them_in_flags_and_variables() {
 fn only_the_named_listeners_open() {
     let log = Server::start("--listen 0").log();
     assert_eq!(log.matches("://127.0.0.1:").count(), 2);
-    assert!(!log.contains(":6379 ") && !log.ends_with(":6379"));
+    assert_lacks(&log, ":6379 ");
+    assert!(!log.ends_with(":6379"), "{log}");
 }
 
 #[test]
@@ -67,5 +69,5 @@ fn an_empty_list_is_none_and_an_address_may_be_spelt_in_many_ways() {
         succeed(tmq().args(["pub", "a", "x", "-s", &address]));
     }
     let refused = tmq().args(["pub", "a", "x", "-s", &format!("http://{}", server.address)]).output().unwrap();
-    assert!(String::from_utf8_lossy(&refused.stderr).contains("must be redis://"));
+    assert_contains(String::from_utf8_lossy(&refused.stderr), "must be redis://");
 }

@@ -27,9 +27,7 @@ fn broadcast(connect: fn(&Server) -> Client, ask: &[u8], read: fn(&mut Client) -
     // Every reply is waiting before any is read.
     server.await_metric("long_polls", 0);
     let first = read(&mut polls[0]);
-    for (index, reply) in polls[1..].iter_mut().map(read).enumerate() {
-        assert!(reply == first, "poll {index} got {} bytes: {:.200}", reply.len(), text(&reply));
-    }
+    polls[1..].iter_mut().for_each(|client| assert_same_bytes(read(client), &first));
     assert_grew_less_than(&server, before, 32.0);
     server.assert_closed_nobody();
     first

@@ -94,8 +94,10 @@ impl Twins {
         for (receiver, [theirs, ours]) in self.clients.iter_mut().enumerate() {
             let mut bytes = Vec::new();
             theirs.0.get_ref().set_nonblocking(true).unwrap();
+            let outcome = theirs.0.read_to_end(&mut bytes);
             assert!(
-                theirs.0.read_to_end(&mut bytes).map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |_| true)
+                outcome.as_ref().map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |_| true),
+                "{outcome:?}"
             );
             let mut bytes = &bytes[..];
             let expected: Vec<_> = std::iter::from_fn(|| next_token(&mut bytes)).collect();

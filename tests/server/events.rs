@@ -75,7 +75,7 @@ fn events_of_every_length_arrive_in_chunks_or_for_http_1_0_without_and_the_body_
         }
     }
     server.signal("TERM");
-    streams.iter_mut().for_each(|(_, stream)| assert!(!stream.rest().contains("\"data\"")));
+    streams.iter_mut().for_each(|(_, stream)| assert_lacks(stream.rest(), "\"data\""));
 }
 
 #[test]

@@ -51,8 +51,7 @@ fn a_small_publisher_is_served_throughout_a_large_broadcast() {
             for n in 0..COUNT {
                 let expected = payload(n, 64 << 10);
                 for client in &mut subscribers {
-                    let data = client.payload();
-                    assert!(data == expected.as_bytes(), "expected message {n}, and got {:.30}", text(&data));
+                    assert_same_bytes(client.payload(), &expected);
                     delivered.fetch_add(1, SeqCst);
                 }
             }

@@ -43,10 +43,10 @@ fn out_of_descriptors_it_neither_spins_nor_needs_prompting() {
     eventually("it runs out", || server.log().contains("cannot accept"));
     let before = server.process.cpu_seconds();
     thread::sleep(Duration::from_secs(1));
-    assert!(server.process.cpu_seconds() - before < 0.1);
+    assert_less(server.process.cpu_seconds() - before, 0.1);
     assert_eq!(clients[0].call(&["PING"]), "PONG");
     clients.drain(..70);
-    assert!(clients.iter_mut().all(|client| client.call(&["PING"]) == "PONG"));
+    clients.iter_mut().for_each(|client| assert_eq!(client.call(&["PING"]), "PONG"));
 }
 
 /// Writes until the server has taken all of it, has stopped taking any, or has closed.
@@ -81,7 +81,8 @@ fn flood<'a>(clients: impl Iterator<Item = (Client, &'a [u8])>) {
 fn clients_that_pipeline_for_ever_and_never_read() {
     let echoes = request(&["ECHO", &"x".repeat(10_000)]).repeat(100);
     let server = survives(80, |server| flood((0..80).map(|_| (server.connect(), &echoes[..]))));
-    assert!(server.metric("shed_connections_total") > 0 && server.log().contains("--max-buffers"));
+    assert_less(0, server.metric("shed_connections_total"));
+    assert_contains(server.log(), "--max-buffers");
 }
 
 #[test]
@@ -138,9 +139,9 @@ fn thousands_of_subscribers_join_and_leave_at_once() {
 fn costly_patterns_are_cheap_or_refused() {
     survives(2, |server| {
         let mut client = server.connect();
-        assert!(client.call(&["PSUBSCRIBE", &format!("*{}b*", "?".repeat(1000))]).contains("too costly"));
+        assert_contains(client.call(&["PSUBSCRIBE", &format!("*{}b*", "?".repeat(1000))]), "too costly");
         for cheap in [format!("*{}b", "?".repeat(1000)), format!("*{}b*", "a".repeat(1000)), "*a".repeat(500) + "b*"] {
-            assert!(client.call(&["PSUBSCRIBE", &cheap]).starts_with("[psubscribe"));
+            assert_starts_with(client.call(&["PSUBSCRIBE", &cheap]), "[psubscribe");
         }
         let refused = (0..200).position(|n| {
             client.call(&["PSUBSCRIBE", &format!("*{}b{n:03}*", "?".repeat(60))]).contains("too many costly")
@@ -155,7 +156,7 @@ fn a_million_channel_names() {
     let server = survives(1, |server| {
         pipeline(server, (0..1000).map(|m| (0..1000).flat_map(|n| publish(&format!("{m}.{n}"), b"x")).collect()))
     });
-    assert!(server.metric("messages_evicted_total") > 700_000);
+    assert_less(700_000, server.metric("messages_evicted_total"));
 }
 
 #[test]
@@ -166,8 +167,14 @@ fn the_largest_message_from_many_clients_at_once_is_taken_from_each() {
         thread::scope(|scope| {
             for _ in 0..30 {
                 let (mut redis, mut web, by_redis, by_http) = (server.connect(), server.web(), &by_redis, &by_http);
-                scope.spawn(move || assert!(offer(&mut redis, by_redis, PATIENCE) && redis.reply() == "0"));
-                scope.spawn(move || assert!(offer(&mut web, by_http, PATIENCE) && web.response().status == 200));
+                scope.spawn(move || {
+                    assert!(offer(&mut redis, by_redis, PATIENCE), "the server did not take the message");
+                    assert_eq!(redis.reply(), "0");
+                });
+                scope.spawn(move || {
+                    assert!(offer(&mut web, by_http, PATIENCE), "the server did not take the message");
+                    assert_eq!(web.response().status, 200);
+                });
             }
         })
     });

@@ -38,7 +38,8 @@ fn curl_publishes_in_each_way_and_reuses_its_connection() {
         curl.args(["-sSfv", "--noproxy", "*", "--expect100-timeout", "60", "-H", header, &url, &url]);
         let said = succeed(curl.arg("--data-binary").arg(format!("@{}", file.display())));
         assert!(said.contains("Re-using") && said.matches(r#""receivers":1}"#).count() == 2, "{said}");
-        assert!(subscriber.payload() == large && subscriber.payload() == large);
+        assert_same_bytes(subscriber.payload(), &large);
+        assert_same_bytes(subscriber.payload(), &large);
     }
 }
 
@@ -115,9 +116,9 @@ fn a_head_or_a_body_that_dawdles_is_given_up() {
         let mut client = server.web();
         client.send(start);
         client.response().is_error(408, "--request-timeout");
-        assert!(client.is_closed());
+        client.assert_closed();
     }
-    assert!(server.web().is_closed());
+    server.web().assert_closed();
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn other_origins_are_refused_unless_they_are_named() {
     );
     let preflight = server.web().http("OPTIONS", "/events?channel=a", "Origin: https://app.example\r\n", b"");
     assert_eq!((preflight.status, preflight.header("Access-Control-Allow-Origin")), (204, Some("https://app.example")));
-    assert!(preflight.header("Access-Control-Allow-Headers").unwrap().contains("Last-Event-ID"));
+    assert_contains(preflight.header("Access-Control-Allow-Headers").unwrap(), "Last-Event-ID");
 }
 
 #[test]
@@ -193,7 +194,7 @@ fn head_is_get_without_the_body() {
         assert_eq!((head.status, head.header("Content-Length")), (got.status, got.header("Content-Length")));
     }
     assert_eq!(head("/events?channel=a&since=0").header("Content-Type"), Some("text/event-stream"));
-    assert!(client.is_closed());
+    client.assert_closed();
 }
 
 #[test]

@@ -12,10 +12,8 @@ impl Janus {
         let greeting: Value = serde_json::from_str(&janus.frame()).unwrap();
         let seconds =
             greeting["timestamp"][0].as_u64().unwrap() * 1_000_000 + greeting["timestamp"][1].as_u64().unwrap();
-        assert!(
-            seconds.abs_diff(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()) < 100
-                && greeting["token"].is_string()
-        );
+        assert!(seconds.abs_diff(SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs()) < 100, "{greeting}");
+        assert!(greeting["token"].is_string(), "{greeting}");
         janus
     }
 
@@ -75,7 +73,8 @@ fn a_payload_from_elsewhere_is_wrapped_and_cannot_forge_a_frame() {
         format!(r#"{{"topic":"a","event":"message","message_id":"{cursor}","data":"{{\"x\":1}}\u0001ACK\u0001"}}"#);
     assert_eq!(subscriber.message(), wrapped);
     redis.send(publish("a", b"\xff\x01"));
-    assert!(redis.reply() == "1" && subscriber.message().ends_with(r#""data":null,"data_base64":"/wE="}"#));
+    assert_eq!(redis.reply(), "1");
+    assert_ends_with(subscriber.message(), r#""data":null,"data_base64":"/wE="}"#);
 }
 
 #[test]
@@ -85,7 +84,7 @@ fn unsubscribe_has_no_answer_and_is_final() {
     subscriber.0.send("{\"data\":\"a\",\"action\":\"unsubscribe\"}\0{\"action\":\"subscribe\",\"data\":\"b\"}\0");
     assert_eq!(subscriber.frame(), "ACK");
     assert_eq!([redis.call(&["PUBLISH", "a", "1"]), redis.call(&["PUBLISH", "b", "2"])], ["0", "1"]);
-    assert!(subscriber.message().ends_with(r#""data":"2"}"#));
+    assert_ends_with(subscriber.message(), r#""data":"2"}"#);
 }
 
 #[test]
@@ -107,7 +106,7 @@ fn bad_input_closes_that_connection_alone() {
         assert_eq!(client.frame(), "closed", "{input}");
     }
     server.connect().call(&["PUBLISH", "a", "first"]);
-    assert!(bystander.message().ends_with(r#""data":"first"}"#));
+    assert_ends_with(bystander.message(), r#""data":"first"}"#);
     eventually("the cause is logged", || server.log().contains("max-message allows 1024"));
 }
 
@@ -119,5 +118,6 @@ fn a_ping_follows_thirty_seconds_without_a_message() {
     let before_the_message = Instant::now();
     server.connect().call(&["PUBLISH", "a", ""]);
     subscriber.message();
-    assert!(subscriber.frame() == "PING" && before_the_message.elapsed() > Duration::from_millis(29_900));
+    assert_eq!(subscriber.frame(), "PING");
+    assert_less(Duration::from_millis(29_900), before_the_message.elapsed());
 }

@@ -18,7 +18,8 @@ fn ten_subscribers_get_a_gigabyte_and_one_that_never_read_is_then_told_of_its_lo
             scope.spawn(move || {
                 for n in 0..COUNT {
                     let payload = client.payload();
-                    assert!(payload.len() == SIZE && payload[8..16] == n.to_le_bytes());
+                    assert_eq!(payload.len(), SIZE);
+                    assert_eq!(payload[8..16], n.to_le_bytes());
                     received.store(n, SeqCst);
                 }
             });
@@ -127,7 +128,8 @@ fn a_client_that_pipelines_and_never_reads_is_held_back() {
     let (mut client, pings) = (server.connect(), request(&["PING", &"x".repeat(1000)]).repeat(1000));
     client.0.get_ref().set_write_timeout(Some(std::time::Duration::from_millis(500))).unwrap();
     assert!((0..500).any(|_| client.0.get_mut().write_all(&pings).is_err()), "the server took 500 MB");
-    assert!(server.megabytes("VmHWM") < 30.0 && server.connect().call(&["PING"]) == "PONG");
+    assert_less(server.megabytes("VmHWM"), 30.0);
+    assert_eq!(server.connect().call(&["PING"]), "PONG");
     (0..3000).for_each(|_| assert_eq!(client.reply().len(), 1000));
 }
 
@@ -143,7 +145,7 @@ fn a_subscriber_that_would_miss_messages_is_told_and_disconnected() {
     let _flood = engine.subscribe("go", tmq::NOW, flood).unwrap();
     assert_eq!(Client::connect(server.addresses()[0]).call(&["PUBLISH", "go", ""]), "1");
     assert_eq!(subscriber.payloads_before_notice("a").len(), 0);
-    assert!(Client::connect(server.addresses()[0]).call(&["INFO"]).contains("limit_disconnections:1"));
+    assert_contains(Client::connect(server.addresses()[0]).call(&["INFO"]), "limit_disconnections:1");
 }
 
 #[test]
@@ -195,7 +197,7 @@ fn a_transaction_that_would_overrun_subscribers_is_refused_whole() {
         let publishes: Vec<_> = (0..count).flat_map(|n| publish("a", &numbered(0, n, 100_000))).collect();
         client.send([b"MULTI\r\n", &publishes[..], b"EXEC\r\n"].concat());
         let replies: Vec<_> = (0..count + 2).map(|_| client.reply()).collect();
-        assert!(replies.last().unwrap().starts_with(expected));
+        assert_starts_with(replies.last().unwrap(), expected);
         assert_eq!(replies.iter().any(|reply| reply.contains("transaction is too large")), count == 400);
     }
     let mut seen = Sequences::default();

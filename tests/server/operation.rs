@@ -18,7 +18,8 @@ for family in read(sys.argv[1]): print(family.type, family.samples[0].name, fami
     let read =
         succeed(Command::new(tool("python/bin/python")).args(["-c", script, &text(&server.get("/metrics").body)]));
     assert!(read.contains("counter tmq_messages_published_total 1") && read.contains("gauge tmq_channels 1"), "{read}");
-    assert!(server.log().contains("max-memory=256MiB") && server.log().contains("max-connections=100000"));
+    assert_contains(server.log(), "max-memory=256MiB");
+    assert_contains(server.log(), "max-connections=100000");
 }
 
 #[test]
@@ -37,9 +38,11 @@ fn sigterm_delivers_all_that_was_acknowledged_and_exits_with_0() {
     server.signal("TERM");
     let acknowledged = 20_000 + std::iter::from_fn(|| publisher.frame()).count();
     for subscriber in &mut subscribers {
-        assert!(std::iter::from_fn(|| subscriber.frame()).count() >= acknowledged);
+        let delivered = std::iter::from_fn(|| subscriber.frame()).count();
+        assert!(delivered >= acknowledged, "{delivered} of {acknowledged}");
     }
-    assert!(socket.close_code() == 1001 && poll.response().json()["messages"] == json!([]));
+    assert_eq!(socket.close_code(), 1001);
+    assert_eq!(poll.response().json()["messages"], json!([]));
     assert_eq!(server.process.0.wait().unwrap().code(), Some(0));
     let _ = flood.join().unwrap();
 }
@@ -65,11 +68,9 @@ fn connections_and_subscriptions_are_limited_and_the_log_is_too() {
         ("[subscribe b 2]".into(), "[subscribe b 2]".into())
     );
     let mut subscribe = |channel| socket.call(json!({ "type": "subscribe", "channel": channel, "since": "0" }));
-    assert!(
-        subscribe("a")["type"] == "subscribed"
-            && subscribe("b")["type"] == "subscribed"
-            && subscribe("c")["status"] == 429
-    );
+    assert_eq!(subscribe("a")["type"], "subscribed");
+    assert_eq!(subscribe("b")["type"], "subscribed");
+    assert_eq!(subscribe("c")["status"], 429);
     eventually("it is logged", || server.log().contains("left out"));
     assert_eq!(server.log().matches("--max-connections").count(), 10);
     drop(one);
@@ -81,7 +82,7 @@ fn the_soft_limit_on_files_is_raised() {
     let script = "ulimit -S -n 64; ulimit -H -n 1000; exec $0 serve --listen 0";
     let server = Server::spawn(Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_tmq")]));
     let mut clients: Vec<_> = (0..200).map(|_| server.connect()).collect();
-    assert!(clients.iter_mut().all(|client| client.call(&["PING"]) == "PONG"));
+    clients.iter_mut().for_each(|client| assert_eq!(client.call(&["PING"]), "PONG"));
 }
 
 fn dropped_lines(server: &Server) -> u64 {
@@ -110,7 +111,7 @@ fn with_an_unread_log() -> (Server, impl Iterator<Item = String>) {
 fn a_log_that_nobody_reads_stops_neither_the_event_loop_nor_sigterm() {
     let (mut server, _unread) = with_an_unread_log();
     // The event loop logs this refusal.
-    assert!(server.connect().call(&["AUTH", "wrong"]).starts_with("-WRONGPASS"));
+    assert_starts_with(server.connect().call(&["AUTH", "wrong"]), "-WRONGPASS");
     assert_eq!(server.connect().call(&["AUTH", "sesame"]), "OK");
     server.signal("TERM");
     eventually("it exits", || server.process.0.try_wait().unwrap().is_some());

@@ -9,9 +9,9 @@ fn redis_cli_subscribes_and_publishes() {
     let run = |words: &[&str]| text(&server.redis_cli().args(words).output().unwrap().stdout);
     let mut subscriber = server.redis_cli().args(["psubscribe", "n*"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(subscriber.stdout.take().unwrap()).lines().map(Result::unwrap);
-    assert!(lines.by_ref().take(3).eq(["psubscribe", "n*", "1"]));
+    assert_eq!(Vec::from_iter(lines.by_ref().take(3)), ["psubscribe", "n*", "1"]);
     assert_eq!((run(&["ping"]), run(&["publish", "news", "hello"])), ("PONG\n".into(), "1\n".into()));
-    assert!(lines.take(4).eq(["pmessage", "n*", "news", "hello"]));
+    assert_eq!(Vec::from_iter(lines.take(4)), ["pmessage", "n*", "news", "hello"]);
     subscriber.kill().unwrap();
     subscriber.wait().unwrap();
 }
@@ -113,7 +113,8 @@ fn any_bytes_of_any_size_arrive_even_with_no_history() {
     let (mut subscriber, mut publisher) = (server.subscriber(""), server.connect());
     for payload in [vec![], b"\r\n*1\r\n\0\xff".to_vec(), numbered(0, 0, 65_000), numbered(0, 1, 32 << 20)] {
         publisher.send(publish("", &payload));
-        assert!(publisher.reply() == "1" && subscriber.payload() == payload);
+        assert_eq!(publisher.reply(), "1");
+        assert_same_bytes(subscriber.payload(), payload);
     }
 }
 

@@ -40,7 +40,8 @@ fn every_kind_of_cursor_resumes_rightly() {
     }
     assert_eq!(poll(&mut client, "a 0 count 1 BLOCK 0"), (first, 0, "1".into()));
     let (now, _, nothing) = poll(&mut client, "a $");
-    assert!(now > last && nothing.is_empty());
+    assert_less(&last, &now);
+    assert_eq!(nothing, "");
     for (line, error) in [
         ("a -1", "invalid cursor '-1'"),
         ("a 1.5", "invalid cursor"),
@@ -69,9 +70,10 @@ fn a_gap_has_its_count_where_that_is_known_and_replies_are_bounded() {
         let (after, gap, payloads) = parse(client.frame());
         // The count is unknown if the cursor is later than the channel's beginning.
         next = if gap == -1 { checked(&payloads[0]).1 } else { next + gap as u64 };
-        assert!(
-            (1..=11).contains(&payloads.len())
-                && payloads.iter().map(|payload| checked(payload).1).eq(next..next + payloads.len() as u64)
+        assert!((1..=11).contains(&payloads.len()), "{} messages", payloads.len());
+        assert_eq!(
+            Vec::from_iter(payloads.iter().map(|payload| checked(payload).1)),
+            Vec::from_iter(next..next + payloads.len() as u64)
         );
         (cursor, next, gaps) = (after, next + payloads.len() as u64, gaps + usize::from(gap != 0));
     }
@@ -96,7 +98,7 @@ fn a_blocked_poll_keeps_its_place_in_a_pipeline() {
     eventually("it blocks", || other.call(&["INFO", "clients"]).contains("blocked_clients:1"));
     other.call(&["PUBLISH", "a", "live"]);
     assert_eq!(parse(poller.frame()).2, [b"live"]);
-    assert!(parse(poller.frame()).2.is_empty());
+    assert_eq!(parse(poller.frame()).2, [b""; 0]);
     assert_eq!(
         (poller.reply(), poller.reply(), poller.reply().ends_with(" 0 []]]")),
         ("OK".into(), "QUEUED".into(), true)
@@ -137,6 +139,6 @@ fn a_long_pipeline_of_large_polls_is_answered_in_bounded_memory() {
     client.send("TMQ.POLL a 0\r\n".repeat(300));
     (0..300).for_each(|_| assert_eq!(parse(client.frame()).2[0].len(), 1 << 20));
     client.send(["MULTI\r\n", &"TMQ.POLL a 0\r\n".repeat(300), "EXEC\r\n"].concat());
-    assert!(std::iter::from_fn(|| client.frame()).nth(301).unwrap().to_string().ends_with("max-lag allows]"));
+    assert_ends_with(std::iter::from_fn(|| client.frame()).nth(301).unwrap().to_string(), "max-lag allows]");
     assert!(server.megabytes("VmHWM") < 60.0, "{} MB", server.megabytes("VmHWM"));
 }

@@ -254,9 +254,11 @@ fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_notice_for_redis_c
     (0..5000).for_each(|n| _ = engine.push("a", format!("{n:1000}")).unwrap());
     barrier.wait();
     let (gap, same) = (stream.json("gap"), socket.next());
-    assert!(same["type"] == "gap" && same["missed"] == gap["missed"]);
+    assert_eq!(same["type"], "gap");
+    assert_eq!(same["missed"], gap["missed"]);
     for n in gap["missed"].as_u64().unwrap()..5000 {
-        assert!(stream.data() == format!("{n:1000}") && socket.next()["data"] == format!("{n:1000}"));
+        assert_eq!(stream.data(), format!("{n:1000}"));
+        assert_eq!(socket.next()["data"], format!("{n:1000}"));
     }
     assert_eq!(plain.payloads_before_notice("a").len(), 0);
 }

@@ -2,6 +2,7 @@
 //! the cgroup and for a host of 64 cores.
 
 use crate::server::*;
+use crate::support::*;
 use std::fs;
 use std::process::Command;
 
@@ -79,7 +80,7 @@ fn the_limit_is_found_in_either_version_and_in_an_ancestor() {
     ] {
         let server = start(layout, files, "");
         assert_eq!(limits(&server), [2, 128, 304, 32, 100_000], "{files:?}");
-        assert!(server.log().contains("using 2 of 64 cores, to fit in 1024MiB"));
+        assert_contains(server.log(), "using 2 of 64 cores, to fit in 1024MiB");
     }
     assert_eq!(limits(&start(V2, &[("memory.max", "max")], "")), [64, 256, 16384, 32, 100_000]);
 }
@@ -89,7 +90,7 @@ fn the_defaults_are_those_in_the_docs_and_fit() {
     let page = fs::read_to_string("docs/operations.md").unwrap();
     let table = page.lines().skip_while(|line| !line.starts_with("| Memory, MiB |")).skip(2);
     let rows: Vec<_> = table.take_while(|line| line.starts_with('|')).collect();
-    assert!(!rows.is_empty());
+    assert!(!rows.is_empty(), "the docs have no table of defaults");
     for row in rows {
         let numbers: Vec<u64> = row.split('|').filter_map(|cell| cell.trim().replace(',', "").parse().ok()).collect();
         let server = limited_to(numbers[0], "");
@@ -114,6 +115,7 @@ fn flags_are_kept_and_the_defaults_make_room_for_them() {
         assert_fits(&server, 1024, 2 << 10);
     }
     let too_much = limited_to(1024, "--max-memory 2gb");
-    assert!(limits(&too_much)[1] == 2048 && limits(&too_much)[3] == 32);
-    assert!(too_much.log().contains("this process may use only 1024MiB"));
+    assert_eq!(limits(&too_much)[1], 2048);
+    assert_eq!(limits(&too_much)[3], 32);
+    assert_contains(too_much.log(), "this process may use only 1024MiB");
 }

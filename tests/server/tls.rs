@@ -40,12 +40,13 @@ fn large_and_small_messages_reach_clients_that_pause() {
     let sent: Vec<_> = (0..2000).map(|n| n.to_string().repeat(if n % 200 == 1 { 300_000 } else { 1 })).collect();
     let mut publisher = own("pub").stdin(Stdio::piped()).spawn().unwrap();
     publisher.stdin.take().unwrap().write_all(sent[..1999].join("\n").as_bytes()).unwrap();
-    assert!(publisher.wait().unwrap().success());
+    assert_eq!(publisher.wait().unwrap().code(), Some(0));
     succeed(curl(&server, &cert, "/channels/a").args(["-d", &sent[1999]]));
     let (mut by_redis, mut by_curl) = (by_redis.skip(2).step_by(3), by_curl.filter(|line| line.contains("cursor")));
     for expected in sent {
-        assert!(by_redis.next().unwrap() == expected && by_sub.next().unwrap() == expected);
-        assert!(by_curl.next().unwrap().ends_with(&format!(":\"{expected}\"}}")));
+        assert_same_bytes(by_redis.next().unwrap(), &expected);
+        assert_same_bytes(by_sub.next().unwrap(), &expected);
+        assert_ends_with(by_curl.next().unwrap(), format!(":\"{expected}\"}}"));
     }
 }
 
@@ -57,17 +58,18 @@ fn sighup_reloads_the_certificate_and_keeps_it_if_the_new_one_is_bad() {
     stream.next().unwrap();
     certify(folder.path());
     let post = || curl(&server, &cert, "/channels/a").args(["-d", "x"]).output().unwrap().status.success();
-    assert!(!post());
+    assert!(!post(), "the new certificate was in use before the signal");
     server.signal("HUP");
     eventually("it reloads", || server.log().contains("reloaded the certificate"));
-    assert!(post() && stream.any(|line| line == "data: x"));
+    assert!(post(), "curl failed: {}", server.log());
+    assert!(stream.any(|line| line == "data: x"), "the open stream ended without the message");
     std::fs::write(folder.path().join("key.pem"), "").unwrap();
     server.signal("HUP");
     eventually("it complains", || server.log().contains("reloaded nothing: --tls-key"));
-    assert!(post());
+    assert!(post(), "curl failed: {}", server.log());
     let mut plain = server.connect();
     plain.send("PING\r\n");
-    assert!(plain.frame().is_none());
+    assert_eq!(plain.reply(), "closed");
 }
 
 #[test]
@@ -75,8 +77,8 @@ fn a_key_that_is_not_the_certificates_is_refused() {
     let (one, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let (one, other) = (certify(one.path()), certify(other.path()));
     let flags: Vec<_> = one.split(' ').take(2).chain(other.split(' ').skip(2)).collect();
-    assert!(refusal(&flags).contains("cannot use --tls-cert with --tls-key: the key is not the certificate's"));
-    assert!(refusal(&flags[..2]).contains("--tls-key"));
+    assert_contains(refusal(&flags), "cannot use --tls-cert with --tls-key: the key is not the certificate's");
+    assert_contains(refusal(&flags[..2]), "--tls-key");
 }
 
 #[test]
@@ -88,7 +90,7 @@ fn a_certificate_of_version_1_or_of_an_unknown_authority_is_explained_at_every_e
     let script = "openssl req -new -x509v1 -key key.pem -subj /CN=old -out cert.pem ||
                   openssl req -new -key key.pem -subj /CN=old | openssl x509 -req -signkey key.pem -out cert.pem";
     succeed(Command::new("sh").args(["-c", script]).current_dir(&old));
-    assert!(refusal(&flags.split(' ').collect::<Vec<_>>()).contains("X.509 version 1"));
+    assert_contains(refusal(&flags.split(' ').collect::<Vec<_>>()), "X.509 version 1");
 
     let (port, folder) = (free_address().port(), old.path().display());
     let _redis = Redis::start_at(

@@ -37,7 +37,8 @@ fn subscribe_publish_and_unsubscribe() {
 
     socket.0.send(Message::binary(&b"{\"type\":\"publish\",\"channel\":\"a\"}\n\xff\n\0"[..])).unwrap();
     let Message::Binary(frame) = socket.0.read().unwrap() else { panic!("not binary") };
-    assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#) && frame.ends_with(b"\"}\n\xff\n\0"));
+    assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#), "{frame:?}");
+    assert!(frame.ends_with(b"\"}\n\xff\n\0"), "{frame:?}");
     assert_eq!(socket.call(json!({ "type": "unsubscribe", "channel": "a" }))["type"], "unsubscribed");
     assert_eq!(server.connect().call(&["PUBLISH", "a", "x"]), "0");
     socket.0.close(None).unwrap();
@@ -158,7 +159,7 @@ fn fragments_with_a_ping_between_them_make_one_message() {
     let (mut subscriber, mut socket, data) = (server.subscriber("a"), server.web().websocket(""), "€".repeat(100_000));
     let request = json!({ "type": "publish", "channel": "a", "data": data }).to_string().into_bytes();
     let pieces: Vec<_> = request.chunks(100_000).collect();
-    assert!(pieces.iter().any(|piece| str::from_utf8(piece).is_err()));
+    assert!(pieces.iter().any(|piece| str::from_utf8(piece).is_err()), "no piece ends inside a character");
     for (index, piece) in pieces.iter().enumerate() {
         let kind = if index == 0 { Data::Text } else { Data::Continue };
         socket
@@ -168,7 +169,7 @@ fn fragments_with_a_ping_between_them_make_one_message() {
         socket.0.send(Message::Ping(vec![index as u8].into())).unwrap();
         assert_eq!(socket.0.read().unwrap(), Message::Pong(vec![index as u8].into()));
     }
-    assert!(subscriber.payload() == data.as_bytes());
+    assert_same_bytes(subscriber.payload(), data.as_bytes());
 }
 
 #[test]
@@ -210,9 +211,10 @@ fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_histor
                 (server.web().events("channel=a", ""), server.web().events("channel=a&channel=b", ""));
             socket.call(json!({ "type": "subscribe", "channel": "a" }));
             let all = move || (0..COUNT).inspect(move |_| dawdle(slow)).map(payload);
-            scope.spawn(move || all().for_each(|expected| assert!(text(&redis.payload()) == expected)));
-            scope.spawn(move || all().for_each(|expected| assert!(plain.data() == expected)));
-            scope.spawn(move || all().for_each(|expected| assert!(named.json("")["data"] == expected)));
+            scope.spawn(move || all().for_each(|expected| assert_same_bytes(text(&redis.payload()), expected)));
+            scope.spawn(move || all().for_each(|expected| assert_same_bytes(plain.data(), expected)));
+            scope
+                .spawn(move || all().for_each(|expected| assert_same_bytes(string(&named.json("")["data"]), expected)));
             scope.spawn(move || {
                 let (mut expected, mut pongs) = (all().peekable(), 0);
                 while pongs < COUNT {
@@ -220,11 +222,9 @@ fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_histor
                         Message::Pong(_) => pongs += 1,
                         Message::Text(object) if object.contains("heartbeat") => {}
                         message => {
-                            assert!(
-                                message
-                                    .to_text()
-                                    .unwrap()
-                                    .ends_with(&format!(r#""data":"{}"}}"#, expected.next().unwrap()))
+                            assert_ends_with(
+                                message.to_text().unwrap(),
+                                format!(r#""data":"{}"}}"#, expected.next().unwrap()),
                             );
                             socket.0.send(Message::Ping(Vec::new().into())).unwrap();
                         }
@@ -251,7 +251,7 @@ fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_re
     SockRef::from(vanishing.0.get_ref()).attach_filter(&[drop_every_packet]).unwrap();
     let (vanished, mut admin) = (Instant::now(), server.connect());
     let listed = format!(" addr={} ", vanishing.0.get_ref().local_addr().unwrap());
-    assert!(admin.call(&["CLIENT", "LIST"]).contains(&listed));
+    assert_contains(admin.call(&["CLIENT", "LIST"]), &listed);
     eventually("it is closed", || !admin.call(&["CLIENT", "LIST"]).contains(&listed));
     // The rest is for a busy machine.
     assert!(vanished.elapsed() < Duration::from_secs(3 + 3), "{:?}", vanished.elapsed());
@@ -265,12 +265,13 @@ fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_re
 fn a_client_whose_own_heartbeats_stop_is_closed_at_the_third_of_the_servers() {
     let server = Server::with_http("--heartbeat 1s");
     let mut socket = server.web().websocket("");
-    let await_heartbeat = |socket: &mut Socket| assert!(socket.0.read().unwrap().to_string().contains("interval"));
+    let await_heartbeat = |socket: &mut Socket| assert_contains(socket.0.read().unwrap().to_string(), "interval");
     for _ in 0..3 {
         await_heartbeat(&mut socket);
         socket.send(json!({ "type": "heartbeat" }));
     }
     let answered = Instant::now();
     let close = std::iter::repeat_with(|| socket.0.read().unwrap()).take(4).find(Message::is_close).unwrap();
-    assert!(close.to_string().contains("heartbeats have stopped") && answered.elapsed() > Duration::from_secs(2));
+    assert_contains(close.to_string(), "heartbeats have stopped");
+    assert_less(Duration::from_secs(2), answered.elapsed());
 }

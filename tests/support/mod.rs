@@ -73,6 +73,46 @@ impl Drop for SetOnDrop<'_> {
     }
 }
 
+#[track_caller]
+pub fn assert_contains(text: impl AsRef<str>, part: impl AsRef<str>) {
+    let (text, part) = (text.as_ref(), part.as_ref());
+    assert!(text.contains(part), "{part:?} is not in: {text:.4000}");
+}
+
+#[track_caller]
+pub fn assert_lacks(text: impl AsRef<str>, part: impl AsRef<str>) {
+    let (text, part) = (text.as_ref(), part.as_ref());
+    assert!(!text.contains(part), "{part:?} is in: {text:.4000}");
+}
+
+#[track_caller]
+pub fn assert_starts_with(text: impl AsRef<str>, start: impl AsRef<str>) {
+    let (text, start) = (text.as_ref(), start.as_ref());
+    assert!(text.starts_with(start), "{start:?} does not start: {text:.4000}");
+}
+
+#[track_caller]
+pub fn assert_ends_with(text: impl AsRef<str>, end: impl AsRef<str>) {
+    let (text, end) = (text.as_ref(), end.as_ref());
+    assert!(text.ends_with(end), "\"{end:.200}\" does not end these {} bytes: {text:.4000}", text.len());
+}
+
+#[track_caller]
+pub fn assert_less<T: PartialOrd + std::fmt::Debug>(less: T, more: T) {
+    assert!(less < more, "{less:?} is not less than {more:?}");
+}
+
+/// `assert_eq!` for payloads that are too long to print. It shows where they begin to differ.
+#[track_caller]
+pub fn assert_same_bytes(got: impl AsRef<[u8]>, expected: impl AsRef<[u8]>) {
+    let (got, expected) = (got.as_ref(), expected.as_ref());
+    if got != expected {
+        let at = got.iter().zip(expected).take_while(|(a, b)| a == b).count();
+        let [ours, theirs] = [got, expected].map(|bytes| bytes[at..bytes.len().min(at + 60)].escape_ascii());
+        panic!("{} bytes, not {}; from byte {at} \"{ours}\", not \"{theirs}\"", got.len(), expected.len());
+    }
+}
+
 pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
 }

@@ -254,6 +254,12 @@ impl Client {
         }
     }
 
+    /// Checks that the server closes with nothing more to say.
+    #[track_caller]
+    pub fn assert_closed(&mut self) {
+        assert!(self.is_at_end(), "the server sent {:.200}", text(self.0.buffer()));
+    }
+
     /// The frames up to the connection's end, which must come between two of them.
     pub fn rest(&mut self) -> Vec<Frame> {
         std::iter::from_fn(|| (!self.is_at_end()).then(|| self.frame().expect("the stream ended inside a frame")))
