@@ -5,7 +5,7 @@
 use crate::Soak;
 use crate::follower::{Follower, WITH_CURSORS, number_of, on, publish_numbers};
 use crate::numbered::NumberedStream;
-use crate::server::{Client, request};
+use crate::server::{Client, Frame, request};
 use crate::support::eventually;
 use crate::web::{http_request, string};
 use std::sync::atomic::Ordering::SeqCst;
@@ -59,7 +59,7 @@ fn answer(mut client: Client, way: usize) -> Option<(bool, Vec<String>)> {
         let page = client.try_response()?.json();
         Some((page["gap"] == true, page["messages"].as_array()?.iter().map(|it| string(&it["data"])).collect()))
     } else {
-        let crate::server::Frame::List(reply) = client.frame()? else { return None };
+        let Frame::List(reply) = client.frame()? else { return None };
         let payloads = reply[2].items().iter().map(|message| message.items().last().unwrap().to_string());
         Some((reply[1].to_string() != "0", payloads.collect()))
     }

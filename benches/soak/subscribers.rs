@@ -147,7 +147,8 @@ impl Subscriber<'_> {
     fn by_polls(&mut self, over_http: bool) -> Option<()> {
         let mut client = if over_http { self.soak.server.web() } else { self.soak.server.connect() };
         while self.goes_on() {
-            let (channel, since) = self.cursors.clone().pop_first().unwrap();
+            let (channel, since) =
+                self.cursors.iter().map(|(channel, since)| (channel.clone(), since.clone())).next().unwrap();
             let (cursor, is_gap, messages): (_, _, Vec<_>) = if over_http {
                 client.send(http_request("GET", &format!("/channels/{channel}?since={since}&wait=1"), "", b""));
                 let page = client.try_response().filter(|response| response.status == 200)?.json();

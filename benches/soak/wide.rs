@@ -5,7 +5,7 @@
 use crate::Soak;
 use crate::follower::{Follower, Protocol, number_of, publish_numbers};
 use crate::numbered::NumberedStream;
-use crate::server::request;
+use crate::server::{Client, request};
 use crate::support::SetOnDrop;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -34,7 +34,7 @@ fn gateway(mut stream: NumberedStream<'_>, mut random: fastrand::Rng, published:
 }
 
 /// Polls a channel from `since`, and checks the reply against the numbers that were published after it.
-fn probe(soak: &Soak, client: &mut crate::server::Client, channel: &str, since: u64, expected: &[u64]) {
+fn probe(soak: &Soak, client: &mut Client, channel: &str, since: u64, expected: &[u64]) {
     client.send(request(&["TMQ.POLL", channel, &since.to_string()]));
     let Some(reply) = client.frame() else {
         soak.count_closed(format_args!("the poller of {channel}"));
