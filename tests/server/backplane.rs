@@ -67,8 +67,8 @@ fn every_node_shows_the_order_and_the_cursors_that_publishers_on_all_nodes_were_
     for subscriber in &mut subscribers {
         let mut sequences = Sequences::default();
         for (cursor, payload) in &told {
-            let Some(Frame::List(items)) = subscriber.frame() else { panic!("no message") };
-            let [.., data, its_cursor] = &items[..] else { panic!("too short") };
+            let frame = subscriber.frame().expect("it was closed");
+            let [.., data, its_cursor] = frame.items() else { panic!("{frame}") };
             assert_same_bytes(data.bytes(), payload);
             assert_eq!(its_cursor.bytes(), cursor.as_bytes());
             sequences.see(payload);

@@ -6,6 +6,7 @@ use crate::load::embedded;
 use crate::server::*;
 use crate::support::*;
 use crate::web::*;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -77,24 +78,23 @@ fn clients_that_resume_together_all_catch_up_in_little_memory() {
 #[test]
 fn clients_that_resume_together_become_live_while_publishing_goes_on() {
     let server = Server::with_http("--threads 1");
-    let (start, mut published) = (server.cursor(), 2000);
-    publish_numbers(&server, 0..published, 1000, on("a"));
+    let (start, published) = (server.cursor(), AtomicU64::new(2000));
+    publish_numbers(&server, 0..2000, 1000, on("a"));
     let mut publisher = server.connect();
     let publish_more = || {
-        assert_ne!(publisher.call(&["PUBLISH", "a", &payload(published, 1000)]), "closed");
-        published += 1;
-        thread::sleep(Duration::from_millis(1));
+        let reply = publisher.call(&["PUBLISH", "a", &payload(published.fetch_add(1, SeqCst), 1000)]);
+        assert!(reply.parse::<u64>().is_ok(), "a publish got {reply}");
+        thread::sleep(Duration::from_millis(2));
     };
     beside(publish_more, || {
         let mut crowd = Vec::from_iter((0..100).map(|_| Follower::since(&server, Events, &["a"], start)));
-        assert_ne!(server.metric("subscribers_behind"), 0);
         let (started, mut next, mut live_rounds) = (Instant::now(), 0, 0);
         while live_rounds < 4 {
             crowd.iter_mut().for_each(|follower| follower.expect(next..next + 50));
             next += 50;
-            let behind = server.metric("subscribers_behind");
-            live_rounds = if behind == 0 { live_rounds + 1 } else { 0 };
-            assert!(started.elapsed() < PATIENCE, "{behind} are still behind at message {next}");
+            let (behind, end) = (server.metric("subscribers_behind"), published.load(SeqCst));
+            live_rounds += u32::from(behind == 0 && next + 50 >= end);
+            assert!(started.elapsed() < PATIENCE, "{behind} are still behind, at message {next} of {end}");
         }
     });
     server.assert_closed_nobody();

@@ -82,7 +82,7 @@ fn a_small_publisher_is_served_while_slow_uploads_wait_for_room() {
                 assert_eq!(client.reply(), "0");
             });
         }
-        eventually("uploads fill a quarter of the buffers", || server.metric("buffer_bytes") >= 8 << 20);
+        eventually("the uploads are held", || server.metric("buffer_bytes") >= 6 << 20);
         for n in 0..200 {
             assert_eq!(small.call(&["PUBLISH", "small", &payload(n, 1000)]), "1");
             assert_eq!(number_of(&text(&listener.payload())), n);

@@ -137,13 +137,15 @@ fn a_poll_waits_for_a_matching_message_or_for_its_time() {
         poller.ask("$", 10, 20);
         let empty = poller.page();
         assert!(!empty.has_gap && empty.messages.is_empty(), "{empty:?}");
+        server.await_metric("long_polls", 0);
         poller.ask("$", 10, 3_600_000);
         server.await_metric("long_polls", 1);
         assert_eq!(publish_numbers(&server, 0..2, 0, |n| ["other", "p.new"][n as usize].into()), [0, 1]);
         let page = poller.page();
         assert!(!page.has_gap && page.numbers() == [1] && page.messages[0].1 == "p.new", "{page:?}");
+        server.await_metric("long_polls", 0);
         poller.ask("$", 10, 3_600_000);
-        eventually("it waits again", || server.metric("long_polls") == 1);
+        server.await_metric("long_polls", 1);
         drop(poller);
         server.await_metric("long_polls", 0);
         eventually("its pattern is gone", || server.connect().call(&["PUBLISH", "p1", ""]) == "0");

@@ -183,8 +183,8 @@ impl<'a> Subscriber<'a> {
             self.read_message()?;
             let moved = self.expected.iter().zip(before).find(|((_, next), least)| next.least != *least);
             let Some((((_, at), next), _)) = moved else { continue };
-            let others = self.expected.iter().filter(|(key, _)| key.1 == *at);
-            if others.into_iter().all(|(_, other)| other.least == next.least) {
+            let mut others = self.expected.iter().filter(|(key, _)| key.1 == *at);
+            if others.all(|(_, other)| other.least == next.least) {
                 return Ok(());
             }
             copies += 1;

@@ -239,7 +239,7 @@ fn eviction_from_under_the_server_is_a_gap_for_browsers_and_a_notice_for_redis_c
     let engine = engine_with_memory(1 << 20);
     let flags = ["--listen=0", "--http=0", "--threads=1"].map(String::from);
     let server = tmq::server::Server::start(&engine, tmq::server::Options::from_flags(&flags).unwrap()).unwrap();
-    let [redis, http] = *server.addresses() else { panic!() };
+    let [redis, http] = *server.addresses() else { panic!("{:?}", server.addresses()) };
     let (mut plain, mut stream, mut socket) =
         (Client::connect(redis), Client::connect(http).events("channel=a", ""), Client::connect(http).websocket(""));
     plain.call(&["SUBSCRIBE", "a"]);

@@ -36,7 +36,8 @@ fn subscribe_publish_and_unsubscribe() {
     );
 
     socket.0.send(Message::binary(&b"{\"type\":\"publish\",\"channel\":\"a\"}\n\xff\n\0"[..])).unwrap();
-    let Message::Binary(frame) = socket.0.read().unwrap() else { panic!("not binary") };
+    let message = socket.0.read().unwrap();
+    let Message::Binary(frame) = &message else { panic!("{message:?}") };
     assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#), "{frame:?}");
     assert!(frame.ends_with(b"\"}\n\xff\n\0"), "{frame:?}");
     assert_eq!(socket.call(json!({ "type": "unsubscribe", "channel": "a" }))["type"], "unsubscribed");
