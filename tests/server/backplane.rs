@@ -67,9 +67,10 @@ fn every_node_shows_the_order_and_the_cursors_that_publishers_on_all_nodes_were_
     for subscriber in &mut subscribers {
         let mut sequences = Sequences::default();
         for (cursor, payload) in &told {
-            let Some(Frame::List(items)) = subscriber.frame() else { panic!("no message") };
-            let [.., data, its_cursor] = &items[..] else { panic!("too short") };
-            assert!(data.bytes() == payload && its_cursor.bytes() == cursor.as_bytes());
+            let frame = subscriber.frame().expect("it was closed");
+            let [.., data, its_cursor] = frame.items() else { panic!("{frame}") };
+            assert_same_bytes(data.bytes(), payload);
+            assert_eq!(its_cursor.bytes(), cursor.as_bytes());
             sequences.see(payload);
         }
     }
@@ -101,11 +102,9 @@ fn replies_keep_their_order_around_publishes_in_every_protocol() {
         .concat(),
     );
     let [posted, polled, last] = [(); 3].map(|()| web.response().json());
-    assert!(
-        polled["messages"] == json!([{ "cursor": posted["cursor"], "data": "x" }])
-            && last["receivers"] == 0
-            && web.is_closed()
-    );
+    assert_eq!(polled["messages"], json!([{ "cursor": posted["cursor"], "data": "x" }]));
+    assert_eq!(last["receivers"], 0);
+    web.assert_closed();
     assert_eq!(
         node.web().websocket("").call(json!({ "type": "publish", "channel": "b", "data": "", "id": 1 }))["type"],
         "published"
@@ -144,7 +143,8 @@ fn a_subscriber_hops_between_nodes_that_are_behind_or_new_and_history_outlives_t
     }
     let all = history(&nodes[1], &first);
     nodes.clear();
-    assert!(history(&node(redis.address, ""), &first) == all && all.len() == 36);
+    assert_eq!(history(&node(redis.address, ""), &first), all);
+    assert_eq!(all.len(), 36);
     assert_eq!(history(&node(redis.address, ""), &(u64::MAX / 4).to_string())[0], "gap");
 }
 
@@ -156,7 +156,7 @@ fn a_node_that_is_cut_off_says_so_and_then_catches_up_unaided() {
         let (cut_off, other) = (node(relay.address, ""), node(redis.address, ""));
         let (mut subscriber, mut stream) = (cut_off.subscriber("a"), cut_off.web().events("channel=a", ""));
         relay.set(mode);
-        assert!(cut_off.connect().call(&["PUBLISH", "b", "x"]).starts_with("-TRYAGAIN the backplane"));
+        assert_starts_with(cut_off.connect().call(&["PUBLISH", "b", "x"]), "-TRYAGAIN the backplane");
         await_health(&cut_off, 503);
         let health = |node: &Server| node.web().http("OPTIONS", "/healthz", "", b"").status;
         assert_eq!((health(&cut_off), health(&other)), (503, 204));
@@ -180,9 +180,18 @@ fn a_publish_whose_answer_is_lost_is_not_stored_twice() {
     let relay = Relay::to(&[redis.address]);
     let node = node(relay.address, "");
     relay.set(Mode::BreakAfter(b"in doubt"));
-    node.connect().call(&["PUBLISH", "a", "in doubt"]);
-    push(&node, "next");
-    assert_eq!(history(&node, "0"), ["in doubt", "next"]);
+    // The node may read the message back before it notices the break, and can then acknowledge it.
+    let mut stored = Vec::new();
+    let was_in_doubt = (0..20).any(|_| {
+        let reply = node.connect().call(&["PUBLISH", "a", "in doubt"]);
+        let is_in_doubt = reply.starts_with('-') && reply.ends_with("may or may not have been stored");
+        assert!(is_in_doubt || reply == "0", "{reply}");
+        push(&node, "next");
+        stored.extend(["in doubt", "next"]);
+        assert_eq!(history(&node, "0"), stored);
+        is_in_doubt
+    });
+    assert!(was_in_doubt, "each of 20 publishes was acknowledged");
 }
 
 /// Every way to subscribe is told of what `lose` does, and goes on.
@@ -194,16 +203,19 @@ fn assert_a_gap_follows(nodes: &[Server], lose: impl FnOnce()) {
     blocked.send(request(&["TMQ.POLL", "quiet", &before, "BLOCK", "0"]));
     eventually("it waits", || nodes[0].metric("long_polls") == 1);
     lose();
-    assert!(plain.is_closed() && blocked.reply().ends_with(" -1 []]"));
+    assert_eq!(plain.payloads_before_notice("quiet").len(), 0);
+    assert_ends_with(blocked.reply(), " -1 []]");
     nodes
         .iter()
         .for_each(|node| eventually("it is back", || node.web().http("POST", "/channels/b", "", b"").status == 200));
     let after = push(&nodes[0], "after");
     for (next, node) in followers.iter_mut().zip(nodes) {
-        assert_eq!(next(), "gap");
-        std::iter::repeat_with(&mut *next).find(|data| data == "after");
-        assert!(history(node, &before)[0] == "gap" && history(node, &after).is_empty());
+        assert_eq!([next(), next()], ["gap", "after"]);
+        assert_eq!(history(node, &before), ["gap", "after"]);
+        assert_eq!(history(node, &after), [""; 0]);
     }
+    push(&nodes[0], "last");
+    followers.iter_mut().for_each(|next| assert_eq!(next(), "last"));
 }
 
 #[test]
@@ -292,16 +304,22 @@ fn the_stream_is_bounded_and_a_node_that_misses_what_was_trimmed_says_gap() {
     relay.set(Mode::Refuse);
     await_health(&cut_off, 503);
     let cursors: Vec<_> = (0..200).map(|n| push(&other, &format!("{n:60000}"))).collect();
-    assert!(admin.call(&["MEMORY", "USAGE", "tmq:stream", "SAMPLES", "0"]).parse::<u32>().unwrap() < 3 << 20);
-    assert!(
-        ["stream", "state", "checkpoints"]
-            .iter()
-            .all(|key| (60..=70).contains(&admin.call(&["TTL", &format!("tmq:{key}")]).parse().unwrap()))
-    );
+    assert_less(admin.call(&["MEMORY", "USAGE", "tmq:stream", "SAMPLES", "0"]).parse::<u32>().unwrap(), 3 << 20);
+    for key in ["stream", "state", "checkpoints"] {
+        let ttl = admin.call(&["TTL", &format!("tmq:{key}")]);
+        assert!((60..=70).contains(&ttl.parse().unwrap()), "{key}: {ttl}");
+    }
     relay.set(Mode::Pass);
     assert_eq!(socket.next()["type"], "gap");
-    while socket.next()["cursor"] != cursors[199] {}
-    assert!(history(&cut_off, &cursors[197]).len() == 2 && history(&other, &cursors[0])[0] != "gap");
+    let first = socket.next();
+    let kept = cursors.iter().position(|cursor| first["cursor"] == *cursor).unwrap_or_else(|| panic!("{first}"));
+    assert!((100..198).contains(&kept), "the stream began at message {kept}");
+    for (n, cursor) in cursors.iter().enumerate().skip(kept + 1) {
+        let message = socket.next();
+        assert_eq!((string(&message["cursor"]), string(&message["data"]).trim()), (cursor.clone(), &*n.to_string()));
+    }
+    assert_eq!(history(&cut_off, &cursors[197]).len(), 2);
+    assert_ne!(history(&other, &cursors[0])[0], "gap");
 }
 
 #[test]
@@ -331,6 +349,10 @@ fn an_entry_of_format_1_is_read_and_one_of_another_format_is_a_gap() {
     let mut next = follow(WAYS[2], &node, &push(&node, "x"));
     admin.call(&["EVAL", "local t = redis.call('TIME') return redis.call('XADD', KEYS[1], (t[1] * 1000 + math.floor(t[2] / 1000)) .. '-999999', 'version', 2)", "1", "own:stream"]);
     assert_eq!(next(), "gap");
+    push(&node, "after");
+    // The node's own next entry does not follow on from the foreign one, which may be a second gap.
+    let following = Some(next()).filter(|data| data != "gap").unwrap_or_else(next);
+    assert_eq!(following, "after");
 }
 
 #[test]
@@ -360,7 +382,8 @@ fn it_connects_with_tls_and_credentials_and_never_shows_them() {
 fn a_node_that_starts_before_the_backplane_takes_no_subscriber_until_it_has_the_history() {
     let address = free_address();
     let node = node(address, "");
-    assert!(node.get("/healthz").status == 503 && node.connect().call(&["SUBSCRIBE", "a"]).starts_with("-TRYAGAIN"));
+    assert_eq!(node.get("/healthz").status, 503);
+    assert_starts_with(node.connect().call(&["SUBSCRIBE", "a"]), "-TRYAGAIN");
     let _redis = Redis::start_at(address, "");
     await_health(&node, 200);
     node.subscriber("a");
@@ -370,8 +393,9 @@ fn a_node_that_starts_before_the_backplane_takes_no_subscriber_until_it_has_the_
 fn an_embedded_server_refuses_a_backplane() {
     let options =
         tmq::server::Options::from_flags(&["--listen=0".into(), format!("--backplane={}", free_address())]).unwrap();
-    assert!(
-        tmq::server::Server::start(&engine(), options).err().unwrap().to_string().contains("bypass the shared order")
+    assert_contains(
+        tmq::server::Server::start(&engine(), options).err().unwrap().to_string(),
+        "bypass the shared order",
     );
 }
 
@@ -390,7 +414,7 @@ fn a_node_starts_on_more_history_than_its_loops_may_be_behind_and_with_the_right
     );
     assert!(!first.log().contains("ERROR"), "{}", first.log());
     let other_keys: Vec<_> = flags.split(' ').chain(["--listen", "0", "--backplane-prefix", "other"]).collect();
-    assert!(refusal(&other_keys).contains("refuses these credentials"));
+    assert_contains(refusal(&other_keys), "refuses these credentials");
     Client::connect(redis.address).call(&["CONFIG", "SET", "maxmemory", "1"]);
     eventually("it says why", || first.log().contains("maxmemory"));
 }

@@ -20,10 +20,8 @@ fn subscribe_publish_and_unsubscribe() {
         subscribed,
         json!({ "type": "subscribed", "id": "x", "channel": "a", "cursor": string(&subscribed["cursor"]) })
     );
-    assert_eq!(
-        socket.call(json!({ "type": "subscribe", "pattern": "?" })),
-        json!({ "type": "subscribed", "pattern": "?" })
-    );
+    let subscribed = socket.call(json!({ "type": "subscribe", "pattern": "?" }));
+    assert_eq!(subscribed, json!({ "type": "subscribed", "pattern": "?", "cursor": string(&subscribed["cursor"]) }));
     let published = socket.call(json!({ "type": "publish", "channel": "a", "data": "é\n", "id": 7 }));
     let cursor = string(&published["cursor"]);
     assert_eq!(published, json!({ "type": "published", "id": 7, "cursor": cursor, "receivers": 2 }));
@@ -38,12 +36,39 @@ fn subscribe_publish_and_unsubscribe() {
     );
 
     socket.0.send(Message::binary(&b"{\"type\":\"publish\",\"channel\":\"a\"}\n\xff\n\0"[..])).unwrap();
-    let Message::Binary(frame) = socket.0.read().unwrap() else { panic!("not binary") };
-    assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#) && frame.ends_with(b"\"}\n\xff\n\0"));
+    let message = socket.0.read().unwrap();
+    let Message::Binary(frame) = &message else { panic!("{message:?}") };
+    assert!(frame.starts_with(br#"{"type":"message","channel":"a","cursor":""#), "{frame:?}");
+    assert!(frame.ends_with(b"\"}\n\xff\n\0"), "{frame:?}");
     assert_eq!(socket.call(json!({ "type": "unsubscribe", "channel": "a" }))["type"], "unsubscribed");
     assert_eq!(server.connect().call(&["PUBLISH", "a", "x"]), "0");
     socket.0.close(None).unwrap();
     assert_eq!(socket.0.read().unwrap(), Message::Close(None));
+}
+
+#[test]
+fn a_pattern_resumes_from_the_cursor_of_its_answer_or_of_a_heartbeat() {
+    let server = Server::with_http("--heartbeat 20ms");
+    let mut socket = server.web().websocket("");
+    let start = string(&socket.call(json!({ "type": "subscribe", "pattern": "p*" }))["cursor"]);
+    socket.call(json!({ "type": "subscribe", "channel": "a" }));
+    let first = server.post("p1", "1");
+    assert_eq!(socket.next()["cursor"], first);
+    let heartbeat: serde_json::Value = serde_json::from_slice(&socket.0.read().unwrap().into_data()).unwrap();
+    let fresh = string(&heartbeat["cursor"]);
+    assert!(heartbeat["type"] == "heartbeat" && fresh >= first, "{heartbeat} after {first}");
+    drop(socket);
+    server.post("a", "2");
+    server.post("p2", "3");
+    for (since, expected) in [(start, &["1", "2", "3"][..]), (fresh, &["2", "3"])] {
+        let mut socket = server.web().websocket("");
+        socket.send(json!([
+            { "type": "subscribe", "pattern": "p*", "since": since },
+            { "type": "subscribe", "channel": "a", "since": since },
+        ]));
+        (0..2).for_each(|_| assert_eq!(socket.next()["type"], "subscribed"));
+        expected.iter().for_each(|data| assert_eq!(socket.next()["data"], *data, "since {since}"));
+    }
 }
 
 #[test]
@@ -68,7 +93,7 @@ fn a_bad_request_gets_its_cause_and_the_socket_goes_on() {
         (json!({ "type": "subscribe", "channel": "a", "cursor": "1" }), 400, "since"),
         (json!({ "type": "subscribe", "channel": "a", "since": 1_798_000_000_000_000_000u64 }), 400, "string"),
         (json!({ "type": "subscribe", "channel": "a", "since": "x" }), 400, "invalid cursor"),
-        (json!({ "type": "subscribe", "pattern": "a", "since": "0" }), 400, "pattern"),
+        (json!({ "type": "subscribe", "pattern": "a", "since": "x" }), 400, "invalid cursor"),
         (json!({ "type": "publish", "channel": "a" }), 400, "data"),
         (json!({ "type": "publish", "channel": "a", "data": "12345" }), 413, "max-message"),
     ] {
@@ -135,7 +160,7 @@ fn fragments_with_a_ping_between_them_make_one_message() {
     let (mut subscriber, mut socket, data) = (server.subscriber("a"), server.web().websocket(""), "€".repeat(100_000));
     let request = json!({ "type": "publish", "channel": "a", "data": data }).to_string().into_bytes();
     let pieces: Vec<_> = request.chunks(100_000).collect();
-    assert!(pieces.iter().any(|piece| str::from_utf8(piece).is_err()));
+    assert!(pieces.iter().any(|piece| str::from_utf8(piece).is_err()), "no piece ends inside a character");
     for (index, piece) in pieces.iter().enumerate() {
         let kind = if index == 0 { Data::Text } else { Data::Continue };
         socket
@@ -145,7 +170,7 @@ fn fragments_with_a_ping_between_them_make_one_message() {
         socket.0.send(Message::Ping(vec![index as u8].into())).unwrap();
         assert_eq!(socket.0.read().unwrap(), Message::Pong(vec![index as u8].into()));
     }
-    assert!(subscriber.payload() == data.as_bytes());
+    assert_same_bytes(subscriber.payload(), data.as_bytes());
 }
 
 #[test]
@@ -187,9 +212,10 @@ fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_histor
                 (server.web().events("channel=a", ""), server.web().events("channel=a&channel=b", ""));
             socket.call(json!({ "type": "subscribe", "channel": "a" }));
             let all = move || (0..COUNT).inspect(move |_| dawdle(slow)).map(payload);
-            scope.spawn(move || all().for_each(|expected| assert!(text(&redis.payload()) == expected)));
-            scope.spawn(move || all().for_each(|expected| assert!(plain.data() == expected)));
-            scope.spawn(move || all().for_each(|expected| assert!(named.json("")["data"] == expected)));
+            scope.spawn(move || all().for_each(|expected| assert_same_bytes(text(&redis.payload()), expected)));
+            scope.spawn(move || all().for_each(|expected| assert_same_bytes(plain.data(), expected)));
+            scope
+                .spawn(move || all().for_each(|expected| assert_same_bytes(string(&named.json("")["data"]), expected)));
             scope.spawn(move || {
                 let (mut expected, mut pongs) = (all().peekable(), 0);
                 while pongs < COUNT {
@@ -197,11 +223,9 @@ fn slow_and_pinging_readers_of_three_protocols_share_large_messages_while_histor
                         Message::Pong(_) => pongs += 1,
                         Message::Text(object) if object.contains("heartbeat") => {}
                         message => {
-                            assert!(
-                                message
-                                    .to_text()
-                                    .unwrap()
-                                    .ends_with(&format!(r#""data":"{}"}}"#, expected.next().unwrap()))
+                            assert_ends_with(
+                                message.to_text().unwrap(),
+                                format!(r#""data":"{}"}}"#, expected.next().unwrap()),
                             );
                             socket.0.send(Message::Ping(Vec::new().into())).unwrap();
                         }
@@ -228,7 +252,7 @@ fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_re
     SockRef::from(vanishing.0.get_ref()).attach_filter(&[drop_every_packet]).unwrap();
     let (vanished, mut admin) = (Instant::now(), server.connect());
     let listed = format!(" addr={} ", vanishing.0.get_ref().local_addr().unwrap());
-    assert!(admin.call(&["CLIENT", "LIST"]).contains(&listed));
+    assert_contains(admin.call(&["CLIENT", "LIST"]), &listed);
     eventually("it is closed", || !admin.call(&["CLIENT", "LIST"]).contains(&listed));
     // The rest is for a busy machine.
     assert!(vanished.elapsed() < Duration::from_secs(3 + 3), "{:?}", vanished.elapsed());
@@ -242,12 +266,13 @@ fn a_peer_that_vanishes_is_gone_within_three_heartbeats_and_those_that_do_not_re
 fn a_client_whose_own_heartbeats_stop_is_closed_at_the_third_of_the_servers() {
     let server = Server::with_http("--heartbeat 1s");
     let mut socket = server.web().websocket("");
-    let await_heartbeat = |socket: &mut Socket| assert!(socket.0.read().unwrap().to_string().contains("interval"));
+    let await_heartbeat = |socket: &mut Socket| assert_contains(socket.0.read().unwrap().to_string(), "interval");
     for _ in 0..3 {
         await_heartbeat(&mut socket);
         socket.send(json!({ "type": "heartbeat" }));
     }
     let answered = Instant::now();
     let close = std::iter::repeat_with(|| socket.0.read().unwrap()).take(4).find(Message::is_close).unwrap();
-    assert!(close.to_string().contains("heartbeats have stopped") && answered.elapsed() > Duration::from_secs(2));
+    assert_contains(close.to_string(), "heartbeats have stopped");
+    assert_less(Duration::from_secs(2), answered.elapsed());
 }
