@@ -1,12 +1,10 @@
 //! Pushes to many channels in a row, with the waits for memory overlapped.
 
-use super::channel::Head;
-use super::directory::GROUP;
+use super::directory::{GROUP, Hint, Lookahead};
 use super::push::Target;
-use super::shared::Shared;
 use super::sys::prefetch_shared;
 use super::{Engine, Name, Receipt, Result};
-use crossbeam_epoch::Guard;
+use std::sync::Arc;
 
 /// One batch of [`Engine::push_each`].
 pub struct Push<'a, P> {
@@ -32,30 +30,29 @@ impl Engine {
         pushes: &[Push<'_, P>],
         mut done: impl FnMut(&Push<'_, P>, Result<(Receipt, usize)>),
     ) {
-        let (shared, mut hashes) = (self.shared(), [0; GROUP]);
+        let (directory, mut hashes) = (&self.shared().directory, [0; GROUP]);
         for pushes in pushes.chunks(GROUP) {
-            let (guard, hashes) = (&mut None, &mut hashes[..pushes.len()]);
-            hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = shared.directory.hash(push.channel));
+            let (ahead, hashes) = (&mut Lookahead::<GROUP>::new(directory), &mut hashes[..pushes.len()]);
+            hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = directory.hash(push.channel));
             if pushes.len() > 1 {
-                shared.prefetch(hashes, guard.insert(crossbeam_epoch::pin()));
+                ahead.fetch(hashes);
+                prefetch_logs(ahead, hashes.len());
             }
-            for (push, &hash) in pushes.iter().zip(&*hashes) {
-                done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, guard));
+            for (index, (push, &hash)) in pushes.iter().zip(&*hashes).enumerate() {
+                done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, (ahead, index)));
             }
         }
     }
 }
 
-impl Shared {
-    /// Each pass reads what the one before it has fetched, and fetches the next link of every channel.
-    fn prefetch(&self, hashes: &[u64], guard: &Guard) {
-        let likely = self.directory.prefetch(hashes, guard);
-        let heavy = |head| if let Head::Heavy(heavy) = head { Some(heavy) } else { None };
-        let heavy: Vec<_> = likely.iter().flatten().filter_map(|channel| heavy(channel.head(guard))).collect();
-        heavy.iter().for_each(|heavy| {
-            [0, 63].into_iter().for_each(|offset| prefetch_shared(std::sync::Arc::as_ptr(heavy).addr() + offset))
-        });
-        heavy.iter().for_each(|heavy| heavy.log.prefetch_tail());
-        heavy.iter().for_each(|heavy| heavy.log.prefetch_end(guard));
-    }
+/// Each pass reads what the one before it has fetched, and fetches the next link of every heavy channel.
+fn prefetch_logs(ahead: &Lookahead<'_, GROUP>, len: usize) {
+    let guard = ahead.pin();
+    let heavy = |index| if let Hint::Likely(channel) = ahead.hint(index) { channel.heavy(guard) } else { None };
+    let heavy: Vec<_> = (0..len).filter_map(heavy).collect();
+    heavy
+        .iter()
+        .for_each(|heavy| [0, 63].into_iter().for_each(|offset| prefetch_shared(Arc::as_ptr(heavy).addr() + offset)));
+    heavy.iter().for_each(|heavy| heavy.log.prefetch_tail());
+    heavy.iter().for_each(|heavy| heavy.log.prefetch_end(guard));
 }

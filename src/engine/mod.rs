@@ -60,6 +60,7 @@ pub use stats::Stats;
 pub use timeline::Clock;
 
 use callback::Callback;
+use directory::Lookahead;
 use push::Target;
 use shared::Shared;
 use std::sync::Arc;
@@ -160,17 +161,24 @@ impl Engine {
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
     ) -> Result<(Receipt, usize)> {
-        self.push_many(Target::Named(name), self.shared().directory.hash(name), mark, payloads, &mut None)
+        let directory = &self.shared().directory;
+        self.push_many::<0>(
+            Target::Named(name),
+            directory.hash(name),
+            mark,
+            payloads,
+            (&mut Lookahead::new(directory), 0),
+        )
     }
 
     #[inline]
-    fn push_many(
+    fn push_many<const N: usize>(
         &self,
         target: Target<'_>,
         hash: u64,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
-        guard: &mut Option<crossbeam_epoch::Guard>,
+        ahead: (&mut Lookahead<'_, N>, usize),
     ) -> Result<(Receipt, usize)> {
         if payloads.is_empty() {
             let name = match target {
@@ -179,7 +187,7 @@ impl Engine {
             };
             return Ok((Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) }, 0));
         }
-        self.shared().push::<true>(target, hash, mark, payloads, guard)
+        self.shared().push::<true, N>(target, hash, mark, payloads, ahead)
     }
 
     /// A handle that pushes to a channel without looking its name up.

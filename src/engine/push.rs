@@ -2,6 +2,7 @@
 
 use super::callback::Fresh;
 use super::channel::{Chain, Channel, Head, Held};
+use super::directory::{Hint, Lookahead};
 use super::heavy::Heavy;
 use super::history::History;
 use super::light::{Leased, Light, NOTICE_BYTES};
@@ -56,23 +57,29 @@ impl Shared {
     pub(crate) fn push_named(&self, namespace: Namespace, bytes: &[u8], mark: u8, payload: &[u8]) -> Result<Timestamp> {
         let name = Name { namespace, bytes };
         let hash = self.directory.hash(name);
-        Ok(self.push::<false>(Target::Named(name), hash, mark, &[payload], &mut None)?.0.timestamp)
+        Ok(self
+            .push::<false, 0>(Target::Named(name), hash, mark, &[payload], (&mut Lookahead::new(&self.directory), 0))?
+            .0
+            .timestamp)
     }
 
     pub(crate) fn push_held(&self, channel: &Channel, hash: u64, mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        Ok(self.push::<false>(Target::Held(channel), hash, mark, &[payload], &mut None)?.0.timestamp)
+        Ok(self
+            .push::<false, 0>(Target::Held(channel), hash, mark, &[payload], (&mut Lookahead::new(&self.directory), 0))?
+            .0
+            .timestamp)
     }
 
     /// Pushes `payloads`, which is not empty, to the channel whose name has `hash`. Counts receivers only
-    /// if `COUNT`. Returns the stored bytes too. It pins the thread in `guard`, and may leave it pinned for the next.
+    /// if `COUNT`. Returns the stored bytes too. The push is number `index` in `ahead`, which may stay pinned.
     #[inline(always)]
-    pub(crate) fn push<const COUNT: bool>(
+    pub(crate) fn push<const COUNT: bool, const N: usize>(
         &self,
         target: Target<'_>,
         hash: u64,
         mark: u8,
         mut payloads: &[impl AsRef<[u8]>],
-        guard: &mut Option<Guard>,
+        (ahead, index): (&mut Lookahead<'_, N>, usize),
     ) -> Result<(Receipt, usize)> {
         if let Target::Named(name) = target {
             self.config.check_name(name)?;
@@ -82,14 +89,8 @@ impl Shared {
         }
         let (mut receipt, mut bytes, mut deferred) = (Receipt { timestamp: 0, receivers: 0 }, 0, None);
         let outcome = loop {
-            let step = match self.store::<COUNT>(
-                target,
-                hash,
-                mark,
-                payloads,
-                &mut receipt,
-                guard.get_or_insert_with(crossbeam_epoch::pin),
-            ) {
+            let (hint, guard) = (ahead.hint(index), ahead.pin());
+            let step = match self.store::<COUNT>(target, hash, hint, mark, payloads, &mut receipt, guard) {
                 Ok(step) => step,
                 Err(error) => break Err(error),
             };
@@ -99,7 +100,10 @@ impl Shared {
                 Some(light @ Unfinished::Light { .. }) if !payloads.is_empty() => {
                     deferred.replace(light).into_iter().for_each(|earlier| self.abandon(earlier))
                 }
-                Some(unfinished) => self.finish(unfinished, guard),
+                Some(unfinished) => {
+                    ahead.unpin();
+                    self.finish(unfinished)
+                }
                 None => {}
             }
             if step.needs_room {
@@ -109,26 +113,31 @@ impl Shared {
                 break Ok((receipt, bytes));
             }
         };
-        deferred.into_iter().for_each(|unfinished| self.finish(unfinished, guard));
+        if let Some(unfinished) = deferred {
+            ahead.unpin();
+            self.finish(unfinished);
+        }
         outcome
     }
 
     #[inline(always)]
+    #[expect(clippy::too_many_arguments)]
     fn store<const COUNT: bool>(
         &self,
         target: Target<'_>,
         hash: u64,
+        hint: Hint<'_>,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
         guard: &Guard,
     ) -> Result<Step> {
-        if let Target::Named(_) = target {
+        if let (Target::Named(_), Hint::Unknown) = (target, hint) {
             self.directory.prefetch_slot(hash, guard);
         }
         let mut pusher = self.pushers.announce(hash);
         let (channel, head) = match target {
-            Target::Named(name) => self.open(name, hash, Some(&mut pusher), guard)?,
+            Target::Named(name) => self.open(name, hash, hint, Some(&mut pusher), guard)?,
             Target::Held(channel) => (channel, channel.head(guard)),
         };
         match head {
@@ -299,8 +308,7 @@ impl Shared {
     }
 
     #[inline(never)]
-    fn finish(&self, unfinished: Unfinished, guard: &mut Option<Guard>) {
-        *guard = None;
+    fn finish(&self, unfinished: Unfinished) {
         let listeners = match unfinished {
             Unfinished::Light { listeners, patterns, message, sequence } => {
                 let fresh = message.as_ref().map(|leased| Fresh { sequence, message: leased.get().message });

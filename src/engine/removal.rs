@@ -2,7 +2,7 @@
 
 use super::Timestamp;
 use super::channel::{Channel, Gone, Head};
-use super::directory::GROUP;
+use super::directory::{GROUP, Lookahead};
 use super::heavy::Heavy;
 use super::light::{Chunk, Entry, Link, Stored};
 use super::log::{End, Lease};
@@ -37,7 +37,9 @@ impl Shared {
         if links.is_empty() && end < chunk.start + chunk.used() as Link {
             return;
         }
-        let (announced, guard) = (self.pushers.announced().collect::<Vec<_>>(), &crossbeam_epoch::pin());
+        let (announced, ahead) =
+            (self.pushers.announced().collect::<Vec<_>>(), Lookahead::<GROUP>::new(&self.directory));
+        let guard = ahead.pin();
         let (mut retired, mut gone, mut freed) = (self.directory.retired(&self.counters.retired, guard), 0, 0);
         // One time for all, or each message would write its own to these.
         let last = chunk.last().min(until);
@@ -45,11 +47,11 @@ impl Shared {
         self.directory.tombstones.expect(last, guard);
         for (links, hashes) in links.chunks(GROUP).zip(hashes.chunks(GROUP)) {
             hashes.iter().for_each(|&hash| self.directory.tombstones.prefetch(hash, guard));
-            for ((&link, &hash), likely) in links.iter().zip(hashes).zip(self.directory.prefetch(hashes, guard)) {
+            ahead.fetch(hashes);
+            for (index, (&link, &hash)) in links.iter().zip(hashes).enumerate() {
                 let stored = chunk.message(link);
-                let found = likely
-                    .and_then(|it| it.open_as(stored.name, guard))
-                    .or_else(|| self.directory.find(stored.name, hash, guard));
+                // A channel that was made after the fetch is a later life of the name.
+                let found = self.directory.find_with(ahead.hint(index), stored.name, hash, guard);
                 if let Some(channel) = self.lose(&stored, last, found, announced.contains(&hash), guard) {
                     let sequence = channel.gone().extend(stored.sequence);
                     gone += channel.note_gone(Gone { time: stored.message.timestamp, sequence });

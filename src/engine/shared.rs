@@ -2,7 +2,7 @@
 
 use super::callback::Courier;
 use super::channel::{Channel, Head, Held};
-use super::directory::{Directory, Retired};
+use super::directory::{Directory, Hint, Retired};
 use super::history::History;
 use super::light::Light;
 use super::odometer::Odometer;
@@ -73,10 +73,11 @@ impl Shared {
         &self,
         name: Name<'_>,
         hash: u64,
+        hint: Hint<'g>,
         mut pusher: Option<&mut Pusher<'_>>,
         guard: &'g Guard,
     ) -> Result<(&'g Channel, Head<'g>)> {
-        if let Some(found) = self.directory.find(name, hash, guard) {
+        if let Some(found) = self.directory.find_with(hint, name, hash, guard) {
             return Ok(found);
         }
         let spares = pusher.as_mut().map(|pusher| &mut pusher.local().spares);
@@ -94,7 +95,7 @@ impl Shared {
         self.config.check_name(name)?;
         let guard = &crossbeam_epoch::pin();
         loop {
-            if let Some(held) = self.open(name, hash, None, guard)?.0.hold(guard) {
+            if let Some(held) = self.open(name, hash, Hint::Unknown, None, guard)?.0.hold(guard) {
                 return Ok(held);
             }
         }

@@ -132,9 +132,16 @@ unsafe fn heavy_of(word: u128) -> Arc<Heavy> {
     unsafe { Arc::from_raw(ptr::with_exposed_provenance(word as usize)) }
 }
 
+/// The log in `word`, which was loaded from a head under the guard.
+#[inline(always)]
+fn lend(word: u128, _: &Guard) -> Option<HeavyRef<'_>> {
+    // SAFETY: the head's count is given up through the epoch collector, and we are pinned.
+    (word > CLOSED).then(|| HeavyRef(ManuallyDrop::new(unsafe { heavy_of(word) }), PhantomData))
+}
+
 impl Channel {
     #[inline(always)]
-    pub(crate) fn head<'g>(&'g self, _: &'g Guard) -> Head<'g> {
+    pub(crate) fn head<'g>(&'g self, guard: &'g Guard) -> Head<'g> {
         let mut word = self.head.load(SeqCst);
         while word < CLOSED {
             let chain = Chain { word, gone: self.gone() };
@@ -144,11 +151,13 @@ impl Channel {
                 return Head::Light(chain);
             }
         }
-        if word == CLOSED {
-            return Head::Closed;
-        }
-        // SAFETY: the head's count is given up through the epoch collector, and we are pinned.
-        Head::Heavy(HeavyRef(ManuallyDrop::new(unsafe { heavy_of(word) }), PhantomData))
+        lend(word, guard).map_or(Head::Closed, Head::Heavy)
+    }
+
+    /// Its log, if it is heavy.
+    #[inline(always)]
+    pub(crate) fn heavy<'g>(&'g self, guard: &'g Guard) -> Option<HeavyRef<'g>> {
+        lend(self.head.load(SeqCst), guard)
     }
 
     #[inline(always)]

@@ -1,10 +1,12 @@
 //! Finds channels by name, and remembers what retired ones had. It owns every record.
 #![allow(unsafe_code)]
 
+mod lookahead;
 mod recycling;
 mod table;
 mod tombstones;
 
+pub(crate) use lookahead::{GROUP, Hint, Lookahead};
 pub(crate) use recycling::{Retired, Spares};
 
 use super::channel::{Channel, Head};
@@ -20,8 +22,8 @@ use std::sync::Arc;
 use table::Table;
 use tombstones::Tombstones;
 
-/// So many channels are fetched into the cache together, which overlaps the waits for memory.
-pub(crate) const GROUP: usize = if MODEL_CHECKING { 2 } else { 64 };
+/// An offset in each cache line of a record whose name is short.
+const RECORD_LINES: [usize; 3] = [0, 64, size_of::<Channel>() + 15];
 /// Tombstones may take one part in this many of the memory limit.
 const TOMBSTONE_SHARE: usize = 16;
 
@@ -39,12 +41,6 @@ pub(crate) struct Directory {
 fn record(address: usize, _: &Guard) -> &Channel {
     // SAFETY: a record is freed through the epoch collector after it has left the tables.
     unsafe { Channel::at(address) }
-}
-
-/// All of its lines at once, if its name is short.
-#[inline(always)]
-fn prefetch_record(address: usize) {
-    [0, 64, size_of::<Channel>() + 15].into_iter().for_each(|offset| prefetch_shared(address + offset));
 }
 
 impl Directory {
@@ -79,27 +75,34 @@ impl Directory {
         self.all.prefetch(hash, guard);
     }
 
-    /// Starts fetching up to a [`GROUP`] of channels: first all of their slots, then their records.
-    /// Returns what each is likely to be, without reading it.
-    #[inline]
-    pub(crate) fn prefetch<'g>(&self, hashes: &[u64], guard: &'g Guard) -> [Option<&'g Channel>; GROUP] {
-        let mut likely = [None; GROUP];
-        hashes.iter().for_each(|&hash| self.all.prefetch(hash, guard));
-        likely
-            .iter_mut()
-            .zip(hashes)
-            .for_each(|(likely, &hash)| *likely = self.all.find(hash, guard, |it| Some(record(it, guard))));
-        likely.iter().flatten().for_each(|channel| prefetch_record(channel.address()));
-        likely
-    }
-
     /// The channel that has the name, and its head, which is not `Closed`.
     #[inline(always)]
     pub(crate) fn find<'g>(&self, name: Name<'_>, hash: u64, guard: &'g Guard) -> Option<(&'g Channel, Head<'g>)> {
         self.all.find(hash, guard, |address| {
-            prefetch_record(address);
+            RECORD_LINES.iter().for_each(|offset| prefetch_shared(address + offset));
             record(address, guard).open_as(name, guard)
         })
+    }
+
+    /// Like [`find`](Self::find), but it need not find a channel that was made after the `hint`.
+    #[inline(always)]
+    pub(crate) fn find_with<'g>(
+        &self,
+        hint: Hint<'g>,
+        name: Name<'_>,
+        hash: u64,
+        guard: &'g Guard,
+    ) -> Option<(&'g Channel, Head<'g>)> {
+        match hint {
+            Hint::Absent => return None,
+            Hint::Likely(channel) => {
+                if let found @ Some(_) = channel.open_as(name, guard) {
+                    return found;
+                }
+            }
+            Hint::Unknown => {}
+        }
+        self.find(name, hash, guard)
     }
 
     pub(crate) fn get<'g>(&self, name: Name<'_>, guard: &'g Guard) -> Option<&'g Channel> {

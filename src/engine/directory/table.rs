@@ -178,6 +178,19 @@ impl Table {
         None
     }
 
+    /// The first address that may have `hash`.
+    #[inline(always)]
+    pub(super) fn first(&self, hash: u64, guard: &Guard) -> Option<usize> {
+        for bucket in self.shards[self.index(hash)].peek(guard)?.probe(hash) {
+            let look = bucket.look();
+            let found = look.candidates(hash).next();
+            if found.is_some() || !look.is_full() {
+                return found;
+            }
+        }
+        None
+    }
+
     /// Adds `new`, unless an address `is_same`. Returns whichever is then in the table.
     /// `prepare` runs when nothing the same can have come and gone between it and the insertion.
     pub(super) fn insert(
