@@ -1,5 +1,6 @@
 //! The `tmq` command.
 
+mod allocator;
 mod link;
 mod publish;
 mod serve;
@@ -10,10 +11,6 @@ mod token;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use std::io::Write;
 use std::process::ExitCode;
-
-/// Only here: the library leaves the allocator to its host.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -37,6 +34,7 @@ fn complain(text: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
+    allocator::share_between_threads();
     let matches = Command::command().mut_subcommands(tmq::server::ignore_empty_lists).get_matches();
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(arguments) => serve::run(*arguments),

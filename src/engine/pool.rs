@@ -24,8 +24,11 @@ pub(crate) struct Body {
     pool: Option<Arc<Pool>>,
 }
 
+/// The `tmq` command's allocator knows bodies by this alignment.
+const ALIGN: usize = 16;
+
 fn layout(words: usize) -> Option<Layout> {
-    Layout::from_size_align(words.checked_mul(8)?, 8).ok()
+    Layout::from_size_align(words.checked_mul(8)?, ALIGN).ok()
 }
 
 impl Body {
@@ -71,5 +74,5 @@ impl Drop for Pool {
 /// `start` is from `Body::new(words)`, and unused.
 unsafe fn deallocate(start: *mut u64, words: usize) {
     // SAFETY: the caller's promise; `Body::new` checked this very layout.
-    unsafe { alloc::dealloc(start.cast(), Layout::from_size_align_unchecked(words * 8, 8)) }
+    unsafe { alloc::dealloc(start.cast(), Layout::from_size_align_unchecked(words * 8, ALIGN)) }
 }
