@@ -2,7 +2,9 @@
 
 use super::directory::{GROUP, Hint, Lookahead};
 use super::push::Target;
+use super::shared::Shared;
 use super::sys::prefetch_shared;
+use super::timeline::BurstClock;
 use super::{Engine, Name, Receipt, Result};
 use std::sync::Arc;
 
@@ -14,6 +16,28 @@ pub struct Push<'a, P> {
     pub payloads: &'a [P],
 }
 
+/// What up to `N` pushes in a row share. A lone push is a burst with no room, which costs nothing.
+pub(crate) struct Burst<'a, const N: usize> {
+    pub(crate) ahead: Lookahead<'a, N>,
+    pub(crate) clock: Option<BurstClock<'a>>,
+    /// The place of the current push in `ahead`.
+    pub(crate) index: usize,
+}
+
+impl<'a, const N: usize> Burst<'a, N> {
+    #[inline(always)]
+    pub(crate) fn new(shared: &'a Shared) -> Self {
+        Self { ahead: Lookahead::new(&shared.directory), clock: None, index: 0 }
+    }
+
+    /// Call it before user code runs. The remaining pushes then go one by one.
+    #[inline(always)]
+    pub(crate) fn interrupt(&mut self) {
+        self.ahead.unpin();
+        self.clock = None;
+    }
+}
+
 impl Engine {
     /// Does what [`push_batch`](Self::push_batch) would for each of `pushes`, in order, and returns the outcomes.
     /// Among very many channels it is about twice as fast, because it fetches the next ones meanwhile.
@@ -23,23 +47,26 @@ impl Engine {
         outcomes
     }
 
-    /// `done` also gets the bytes that a push counts for in eviction. It may run while the thread is pinned.
+    /// `done` also gets the bytes that a push counts for in eviction. It may run while the thread is pinned,
+    /// and must not show a timestamp to another thread before this call returns.
     #[inline]
     pub(crate) fn push_each_counted<P: AsRef<[u8]>>(
         &self,
         pushes: &[Push<'_, P>],
         mut done: impl FnMut(&Push<'_, P>, Result<(Receipt, usize)>),
     ) {
-        let (directory, mut hashes) = (&self.shared().directory, [0; GROUP]);
+        let (shared, mut hashes) = (self.shared(), [0; GROUP]);
         for pushes in pushes.chunks(GROUP) {
-            let (ahead, hashes) = (&mut Lookahead::<GROUP>::new(directory), &mut hashes[..pushes.len()]);
-            hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = directory.hash(push.channel));
+            let (burst, hashes) = (&mut Burst::<GROUP>::new(shared), &mut hashes[..pushes.len()]);
+            hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = shared.directory.hash(push.channel));
             if pushes.len() > 1 {
-                ahead.fetch(hashes);
-                prefetch_logs(ahead, hashes.len());
+                burst.ahead.fetch(hashes);
+                prefetch_logs(&burst.ahead, hashes.len());
+                burst.clock = shared.timeline.burst_clock();
             }
-            for (index, (push, &hash)) in pushes.iter().zip(&*hashes).enumerate() {
-                done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, (ahead, index)));
+            for (push, &hash) in pushes.iter().zip(&*hashes) {
+                done(push, self.push_many(Target::Named(push.channel), hash, 0, push.payloads, burst));
+                burst.index += 1;
             }
         }
     }

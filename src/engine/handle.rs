@@ -1,7 +1,7 @@
 //! A channel that has been looked up once.
 
+use super::burst::Burst;
 use super::channel::Held;
-use super::directory::Lookahead;
 use super::push::Target;
 use super::{Engine, Name, Receipt, Result, Timestamp};
 
@@ -56,8 +56,8 @@ impl ChannelHandle {
 
     /// See [`Engine::push_batch`].
     pub fn push_batch(&self, payloads: &[impl AsRef<[u8]>]) -> Result<Receipt> {
-        let ahead = &mut Lookahead::<0>::new(&self.engine.shared().directory);
-        Ok(self.engine.push_many(Target::Held(self.channel()), self.hash, 0, payloads, (ahead, 0))?.0)
+        let burst = &mut Burst::<0>::new(self.engine.shared());
+        Ok(self.engine.push_many(Target::Held(self.channel()), self.hash, 0, payloads, burst)?.0)
     }
 }
 

@@ -59,8 +59,8 @@ pub use reader::{Batch, Closer, Kept, Reader};
 pub use stats::Stats;
 pub use timeline::Clock;
 
+use burst::Burst;
 use callback::Callback;
-use directory::Lookahead;
 use push::Target;
 use shared::Shared;
 use std::sync::Arc;
@@ -161,14 +161,8 @@ impl Engine {
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
     ) -> Result<(Receipt, usize)> {
-        let directory = &self.shared().directory;
-        self.push_many::<0>(
-            Target::Named(name),
-            directory.hash(name),
-            mark,
-            payloads,
-            (&mut Lookahead::new(directory), 0),
-        )
+        let shared = self.shared();
+        self.push_many(Target::Named(name), shared.directory.hash(name), mark, payloads, &mut Burst::<0>::new(shared))
     }
 
     #[inline]
@@ -178,7 +172,7 @@ impl Engine {
         hash: u64,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
-        ahead: (&mut Lookahead<'_, N>, usize),
+        burst: &mut Burst<'_, N>,
     ) -> Result<(Receipt, usize)> {
         if payloads.is_empty() {
             let name = match target {
@@ -187,7 +181,7 @@ impl Engine {
             };
             return Ok((Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) }, 0));
         }
-        self.shared().push::<true, N>(target, hash, mark, payloads, ahead)
+        self.shared().push::<true, N>(target, hash, mark, payloads, burst)
     }
 
     /// A handle that pushes to a channel without looking its name up.

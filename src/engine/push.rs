@@ -1,8 +1,9 @@
 //! A push, from start to end: announce, append, tell the readers, run the callbacks, make room.
 
-use super::callback::Fresh;
-use super::channel::{Chain, Channel, Head, Held};
-use super::directory::{Hint, Lookahead};
+use super::burst::Burst;
+use super::callback::{Audience, Fresh};
+use super::channel::{Chain, Channel, Head};
+use super::directory::Hint;
 use super::heavy::Heavy;
 use super::history::History;
 use super::light::{Leased, Light, NOTICE_BYTES};
@@ -10,6 +11,7 @@ use super::log::{Append, Growth, Lease, Refused, record_words};
 use super::patterns::Pattern;
 use super::pushers::{Local, Pusher};
 use super::shared::Shared;
+use super::timeline::BurstClock;
 use super::{Error, Name, Namespace, Result, Timestamp};
 use crossbeam_epoch::Guard;
 use std::sync::Arc;
@@ -48,8 +50,8 @@ impl Step {
 
 /// What is left for when the thread is no longer pinned or announced, because it may take long.
 enum Unfinished {
-    Light { listeners: Option<Held>, patterns: Vec<Arc<Pattern>>, message: Option<Leased>, sequence: u64 },
-    Heavy { listeners: Option<Held>, heavy: Option<Arc<Heavy>>, appended: Lease, messages: usize },
+    Light { listeners: Option<Audience>, patterns: Vec<Arc<Pattern>>, message: Option<Leased>, sequence: u64 },
+    Heavy { listeners: Option<Audience>, heavy: Option<Arc<Heavy>>, appended: Lease, messages: usize },
 }
 
 impl Shared {
@@ -57,21 +59,15 @@ impl Shared {
     pub(crate) fn push_named(&self, namespace: Namespace, bytes: &[u8], mark: u8, payload: &[u8]) -> Result<Timestamp> {
         let name = Name { namespace, bytes };
         let hash = self.directory.hash(name);
-        Ok(self
-            .push::<false, 0>(Target::Named(name), hash, mark, &[payload], (&mut Lookahead::new(&self.directory), 0))?
-            .0
-            .timestamp)
+        Ok(self.push::<false, 0>(Target::Named(name), hash, mark, &[payload], &mut Burst::new(self))?.0.timestamp)
     }
 
     pub(crate) fn push_held(&self, channel: &Channel, hash: u64, mark: u8, payload: &[u8]) -> Result<Timestamp> {
-        Ok(self
-            .push::<false, 0>(Target::Held(channel), hash, mark, &[payload], (&mut Lookahead::new(&self.directory), 0))?
-            .0
-            .timestamp)
+        Ok(self.push::<false, 0>(Target::Held(channel), hash, mark, &[payload], &mut Burst::new(self))?.0.timestamp)
     }
 
     /// Pushes `payloads`, which is not empty, to the channel whose name has `hash`. Counts receivers only
-    /// if `COUNT`. Returns the stored bytes too. The push is number `index` in `ahead`, which may stay pinned.
+    /// if `COUNT`. Returns the stored bytes too. It may leave the thread pinned in `burst`, for the next.
     #[inline(always)]
     pub(crate) fn push<const COUNT: bool, const N: usize>(
         &self,
@@ -79,7 +75,7 @@ impl Shared {
         hash: u64,
         mark: u8,
         mut payloads: &[impl AsRef<[u8]>],
-        (ahead, index): (&mut Lookahead<'_, N>, usize),
+        burst: &mut Burst<'_, N>,
     ) -> Result<(Receipt, usize)> {
         if let Target::Named(name) = target {
             self.config.check_name(name)?;
@@ -89,8 +85,7 @@ impl Shared {
         }
         let (mut receipt, mut bytes, mut deferred) = (Receipt { timestamp: 0, receivers: 0 }, 0, None);
         let outcome = loop {
-            let (hint, guard) = (ahead.hint(index), ahead.pin());
-            let step = match self.store::<COUNT>(target, hash, hint, mark, payloads, &mut receipt, guard) {
+            let step = match self.store::<COUNT, N>(target, hash, mark, payloads, &mut receipt, burst) {
                 Ok(step) => step,
                 Err(error) => break Err(error),
             };
@@ -101,7 +96,7 @@ impl Shared {
                     deferred.replace(light).into_iter().for_each(|earlier| self.abandon(earlier))
                 }
                 Some(unfinished) => {
-                    ahead.unpin();
+                    burst.interrupt();
                     self.finish(unfinished)
                 }
                 None => {}
@@ -114,24 +109,24 @@ impl Shared {
             }
         };
         if let Some(unfinished) = deferred {
-            ahead.unpin();
+            burst.interrupt();
             self.finish(unfinished);
         }
         outcome
     }
 
     #[inline(always)]
-    #[expect(clippy::too_many_arguments)]
-    fn store<const COUNT: bool>(
+    fn store<const COUNT: bool, const N: usize>(
         &self,
         target: Target<'_>,
         hash: u64,
-        hint: Hint<'_>,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
         receipt: &mut Receipt,
-        guard: &Guard,
+        burst: &Burst<'_, N>,
     ) -> Result<Step> {
+        let (hint, guard) = (burst.ahead.hint(burst.index), burst.ahead.pin());
+        let clock = burst.clock.as_ref().filter(|_| N > 0);
         if let (Target::Named(_), Hint::Unknown) = (target, hint) {
             self.directory.prefetch_slot(hash, guard);
         }
@@ -141,8 +136,12 @@ impl Shared {
             Target::Held(channel) => (channel, channel.head(guard)),
         };
         match head {
-            Head::Heavy(heavy) => self.store_heavy::<COUNT>(pusher, channel, &heavy, mark, payloads, receipt, guard),
-            Head::Light(chain) => self.store_light::<COUNT>(pusher, channel, chain, mark, payloads, receipt, guard),
+            Head::Heavy(heavy) => {
+                self.store_heavy::<COUNT>(pusher, clock, channel, &heavy, mark, payloads, receipt, guard)
+            }
+            Head::Light(chain) => {
+                self.store_light::<COUNT>(pusher, clock, channel, chain, mark, payloads, receipt, guard)
+            }
             Head::Closed => Ok(Step::AGAIN),
         }
     }
@@ -152,6 +151,7 @@ impl Shared {
     fn store_light<const COUNT: bool>(
         &self,
         mut pusher: Pusher<'_>,
+        clock: Option<&BurstClock<'_>>,
         channel: &Channel,
         mut chain: Chain,
         mark: u8,
@@ -172,7 +172,7 @@ impl Shared {
             // Before the append, or a subscriber could get the message and leave without being counted.
             receipt.receivers = channel.subscribers() + self.patterns.weight(name, guard);
         }
-        let (mut stamps, local) = (self.timeline.stamps(pusher.stripe(), 1), pusher.local());
+        let (mut stamps, local) = (self.timeline.stamps(clock, pusher.stripe(), 1), pusher.local());
         let (writer, pool) = (&mut local.writer, &self.pool);
         let chunk_before = writer.as_ref().map(|writer| writer.chunk.start);
         let appended = self
@@ -182,7 +182,7 @@ impl Shared {
         let Some(message @ (link, timestamp)) = appended else { return Ok(Step::AGAIN) };
         stamps.finish(timestamp);
         receipt.timestamp = timestamp;
-        let (listeners, mut patterns) = (Self::listeners(channel, guard), Vec::new());
+        let (listeners, mut patterns) = (channel.audience(guard), Vec::new());
         for seat in channel.readers.iter(guard) {
             self.light.notify(writer, pool, message, seat.inbox, seat.key);
             bytes += NOTICE_BYTES;
@@ -217,6 +217,7 @@ impl Shared {
     fn store_heavy<const COUNT: bool>(
         &self,
         mut pusher: Pusher<'_>,
+        clock: Option<&BurstClock<'_>>,
         channel: &Channel,
         heavy: &Arc<Heavy>,
         mark: u8,
@@ -229,7 +230,7 @@ impl Shared {
             rematched = self.refresh_if_stale(channel, heavy, guard);
             receipt.receivers = channel.subscribers() + heavy.matches.weight();
         }
-        let mut stamps = self.timeline.stamps(pusher.stripe(), payloads.len());
+        let mut stamps = self.timeline.stamps(clock, pusher.stripe(), payloads.len());
         let growth = || {
             // A batch's messages are all equally new, so they may share a segment however little came before.
             let expected_bytes =
@@ -260,7 +261,7 @@ impl Shared {
         let bytes = payloads[..messages].iter().map(|payload| Self::heavy_size(payload.as_ref())).sum();
         let needs_room = self.count_stored(pusher.local(), bytes, timestamp) || appended.began_segment() || rematched;
         pusher.count(messages);
-        let listeners = Self::listeners(channel, guard);
+        let listeners = channel.audience(guard);
         let needs_log = appended.began_segment() || rematched || heavy.matches.has_callbacks();
         let has_more = needs_log || listeners.is_some();
         if !has_more {
@@ -284,12 +285,6 @@ impl Shared {
         (weight / 3).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
     }
 
-    /// A hold on the channel, if it has callbacks or waiters.
-    #[inline(always)]
-    fn listeners(channel: &Channel, guard: &Guard) -> Option<Held> {
-        if channel.has_listeners() { channel.hold(guard) } else { None }
-    }
-
     /// Returns whether it has reported to the shared counts.
     #[inline(always)]
     fn count_stored(&self, local: &mut Local, bytes: usize, timestamp: Timestamp) -> bool {
@@ -304,16 +299,15 @@ impl Shared {
 
     /// For one that a later one replaces.
     fn abandon(&self, (Unfinished::Light { listeners, .. } | Unfinished::Heavy { listeners, .. }): Unfinished) {
-        listeners.into_iter().for_each(|held| self.release(held));
+        self.dismiss(listeners);
     }
 
     #[inline(never)]
     fn finish(&self, unfinished: Unfinished) {
-        let listeners = match unfinished {
+        match unfinished {
             Unfinished::Light { listeners, patterns, message, sequence } => {
                 let fresh = message.as_ref().map(|leased| Fresh { sequence, message: leased.get().message });
-                self.run_callbacks(listeners.as_deref(), patterns.iter(), fresh.as_ref(), 1);
-                listeners
+                self.run_callbacks(listeners, patterns.iter(), fresh.as_ref(), 1);
             }
             Unfinished::Heavy { listeners, heavy, appended, messages } => {
                 match &heavy {
@@ -330,10 +324,8 @@ impl Shared {
                 let sequence = appended.first() + index as u64;
                 let fresh = appended.messages(index..index + 1).next().map(|message| Fresh { sequence, message });
                 let patterns = matched.iter().flat_map(|matched| &matched.patterns);
-                self.run_callbacks(listeners.as_deref(), patterns, fresh.as_ref(), messages);
-                listeners
+                self.run_callbacks(listeners, patterns, fresh.as_ref(), messages);
             }
-        };
-        listeners.into_iter().for_each(|held| self.release(held));
+        }
     }
 }

@@ -19,10 +19,12 @@ const WIDTH: usize = if MODEL_CHECKING { 1 } else { 16 };
 const FLAGS: u64 = u32::MAX as u64;
 const ONE_VERSION: u64 = FLAGS + 1;
 
+pub(crate) type Members<M> = Vec<Option<Arc<M>>>;
+
 pub(crate) struct Roster<M> {
     /// `version:32 children:16 members:16`. Setting a flag, even a set one, changes the version.
     flags: AtomicU64,
-    members: CopyOnWrite<Vec<Option<Arc<M>>>>,
+    members: CopyOnWrite<Members<M>>,
     /// Counts those who found this node full, to spread them over its children.
     overflowed: AtomicUsize,
     children: OnceBox<[Roster<M>; WIDTH]>,
@@ -102,6 +104,12 @@ impl<M: Send + Sync + 'static> Roster<M> {
     #[inline]
     pub(crate) fn any_flagged(&self) -> bool {
         self.flags.load(SeqCst) & FLAGS != 0
+    }
+
+    /// All of its members, if the flagged ones are in one array. They can be used after the roster is gone.
+    #[inline]
+    pub(crate) fn few(&self) -> Option<Arc<Members<M>>> {
+        ((self.flags.load(SeqCst) & FLAGS) >> WIDTH == 0).then(|| self.members.load())?
     }
 
     /// Visits the flagged members, with no epoch guard held. Each keeps its flag if `visit` says so.

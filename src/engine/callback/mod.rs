@@ -11,11 +11,12 @@ mod waiter;
 pub(crate) use stream::Callback;
 
 use super::Message;
-use super::channel::Channel;
+use super::channel::{Channel, Held};
 use super::patterns::Pattern;
-use super::roster::Roster;
+use super::roster::{Members, Roster};
 use super::shared::Shared;
 use super::sync::{Acquire, AtomicBool, MODEL_CHECKING, Relaxed, SeqCst, Stack};
+use crossbeam_epoch::Guard;
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use waiter::Waiters;
@@ -56,11 +57,27 @@ pub(crate) struct Listeners {
     waiters: Waiters,
 }
 
+/// Keeps a channel's listeners within reach of a pusher that is no longer pinned.
+pub(crate) enum Audience {
+    /// A few callbacks and no waiter, which need nothing more of the channel.
+    Few(Arc<Members<Callback>>),
+    Channel(Held),
+}
+
 impl Channel {
-    /// Whether a push has user code to run, patterns apart.
+    /// The user code that a push has to run, patterns apart. Give it to `run_callbacks` or `dismiss`.
     #[inline(always)]
-    pub(crate) fn has_listeners(&self) -> bool {
-        self.listeners.get().is_some_and(|listeners| listeners.callbacks.any_flagged() || listeners.waiters.any())
+    pub(crate) fn audience(&self, guard: &Guard) -> Option<Audience> {
+        let Listeners { callbacks, waiters } = self.listeners.get()?;
+        if !waiters.any() {
+            if !callbacks.any_flagged() {
+                return None;
+            }
+            if let Some(few) = callbacks.few() {
+                return Some(Audience::Few(few));
+            }
+        }
+        self.hold(guard).map(Audience::Channel)
     }
 
     /// Whether a callback has yet to have all of the first `sequence` messages.
@@ -88,10 +105,10 @@ pub(crate) struct Courier {
 }
 
 impl Shared {
-    /// Runs the callbacks of `channel`, if it has any, then those of `patterns`, and then its waiters.
+    /// Runs the callbacks of a channel, then those of `patterns`, and then its waiters.
     pub(crate) fn run_callbacks<'a>(
         &self,
-        channel: Option<&Channel>,
+        audience: Option<Audience>,
         patterns: impl Iterator<Item = &'a Arc<Pattern>>,
         fresh: Option<&Fresh<'_>>,
         pushed: usize,
@@ -101,6 +118,14 @@ impl Shared {
             if !callback.deliver(self, fresh, limit) {
                 self.hand_over(Arc::clone(callback) as _);
             }
+        };
+        let channel = match &audience {
+            Some(Audience::Channel(held)) => Some(&**held),
+            Some(Audience::Few(few)) => {
+                few.iter().flatten().for_each(|callback| deliver(callback, fresh));
+                None
+            }
+            None => None,
         };
         if let Some(listeners) = channel.and_then(|channel| channel.listeners.get()) {
             listeners.callbacks.visit_flagged(&mut |callback| {
@@ -113,6 +138,14 @@ impl Shared {
             .for_each(|callback| deliver(&callback, None));
         if let Some(channel) = channel.filter(|channel| channel.waiters().any()) {
             self.fire_waiters(channel);
+        }
+        self.dismiss(audience);
+    }
+
+    #[inline]
+    pub(crate) fn dismiss(&self, audience: Option<Audience>) {
+        if let Some(Audience::Channel(held)) = audience {
+            self.release(held);
         }
     }
 

@@ -5,6 +5,7 @@
 //! stress tests under AddressSanitizer cover reclamation.
 
 mod appends;
+mod bursts;
 mod callbacks;
 mod cursors;
 mod lives;

@@ -11,6 +11,9 @@
 //! every timestamp is claimed from `floor` itself.
 
 mod ahead;
+mod burst_clock;
+
+pub(crate) use burst_clock::BurstClock;
 
 use super::sync::{AtomicU64, MODEL_CHECKING, Relaxed, SeqCst, monotonic_nanos, per_thread};
 use super::{Config, OLDEST, Timestamp};
@@ -53,6 +56,8 @@ pub(crate) struct Timeline {
     pub(crate) lost_before: AtomicU64,
     ahead: Ahead,
     floor: CachePadded<AtomicU64>,
+    /// How many [`BurstClock`]s there are.
+    bursts: CachePadded<AtomicU64>,
     /// The last timestamp that was claimed in each.
     lanes: [CachePadded<AtomicU64>; LANES as usize],
 }
@@ -110,6 +115,7 @@ impl Timeline {
             lost_before: AtomicU64::new(0),
             ahead: Ahead::default(),
             floor: AtomicU64::new(0).into(),
+            bursts: Default::default(),
             lanes: Default::default(),
         };
         // Above `OLDEST`, whatever the clock says.
@@ -151,14 +157,24 @@ impl Timeline {
         self.round_down(time) + self.tick
     }
 
-    /// Reads the clock for an append of `count` messages, by the pusher that has `stripe`.
+    /// The clock, for a push.
     #[inline(always)]
-    pub(crate) fn stamps(&self, stripe: usize, count: usize) -> Stamps<'_> {
+    fn read_clock(&self) -> u64 {
         let clock = self.clock();
         let reading = clock.wrapping_sub(self.wall_minus_monotonic);
         if self.has_lanes && reading.wrapping_sub(LAST_READING.with(|last| last.replace(reading))) <= LANES {
             self.raise(clock);
         }
+        clock
+    }
+
+    /// Takes the time for an append of `count` messages, by the pusher that has `stripe`.
+    #[inline(always)]
+    pub(crate) fn stamps(&self, burst: Option<&BurstClock<'_>>, stripe: usize, count: usize) -> Stamps<'_> {
+        let clock = match burst {
+            Some(burst) => burst.next(),
+            None => self.read_clock(),
+        };
         Stamps { timeline: self, clock, stripe, next: 0, claimed: 0, wanted: count }
     }
 
@@ -210,7 +226,11 @@ impl Timeline {
     /// A timestamp that every push which starts from now on exceeds.
     #[inline]
     pub(crate) fn settled(&self) -> Timestamp {
-        self.clock().saturating_sub(if self.has_lanes { LANES + 1 } else { self.tick }).max(self.floor())
+        let time = self.clock().saturating_sub(if self.has_lanes { LANES + 1 } else { self.tick });
+        if self.bursts.load(SeqCst) > 0 {
+            self.raise(time);
+        }
+        time.max(self.floor())
     }
 
     /// A timestamp that no push which has returned exceeds.
