@@ -54,6 +54,13 @@ fn layout(name_len: usize) -> Option<Layout> {
     Some(Layout::from_size_align(size, align_of::<Channel>().max(16)).ok()?.pad_to_align())
 }
 
+impl Block {
+    #[inline]
+    pub(crate) fn prefetch(&self) {
+        [0, 64, self.layout.size() - 1].into_iter().for_each(|offset| super::sys::prefetch(self.address + offset));
+    }
+}
+
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: it was allocated with this layout, and no record is in it.

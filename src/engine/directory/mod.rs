@@ -118,6 +118,7 @@ impl Directory {
     }
 
     /// Makes a channel, unless another thread does first, and says whether it did. The result may close at any moment.
+    #[inline]
     pub(crate) fn create<'g>(
         &self,
         name: Name<'_>,

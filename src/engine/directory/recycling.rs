@@ -3,6 +3,7 @@
 //! At the memory limit a channel retires for each that is made. The allocator would hand out a block
 //! that has long left the cache, where the one that has just retired is still there.
 
+use super::GROUP;
 use crate::engine::channel::{Block, Channel};
 use crate::engine::sync::{AtomicU64, AtomicUsize, MODEL_CHECKING, Relaxed, Stack};
 use crossbeam_epoch::Guard;
@@ -79,6 +80,9 @@ impl Spares {
     pub(super) fn take(&mut self, depot: &Depot) -> Option<Block> {
         if self.0.is_empty() && !depot.batches.is_empty() {
             self.0.extend(depot.take().into_iter().flatten());
+        }
+        if self.0.len().is_multiple_of(GROUP) {
+            self.0.iter().rev().take(GROUP).for_each(Block::prefetch);
         }
         self.0.pop()
     }

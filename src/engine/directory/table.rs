@@ -5,16 +5,17 @@
 //! empty to filled to deleted, and never back. Two threads that insert the same thing therefore meet
 //! at the same empty slot.
 //!
-//! An array that has run out of empty slots is rebuilt: each slot is frozen, and a copy of the filled
-//! ones takes the array's place. A writer that meets a frozen slot does the whole rebuild itself, so it
-//! waits for nobody. Lookups take no notice of freezing.
+//! An array that has run out of empty slots is rebuilt: it is marked as leaving, the first empty slot of
+//! each bucket is frozen, and a copy of the filled slots takes the array's place. A deletion that the copy
+//! may have missed finds the mark afterwards, and is repeated in the copy. A writer that meets a frozen
+//! slot or the mark does the whole rebuild itself, so it waits for nobody. Lookups take no notice of either.
 
 use crate::engine::roster::set_bits;
-use crate::engine::sync::{AtomicU64, CopyOnWrite, MODEL_CHECKING, Relaxed, SeqCst};
+use crate::engine::sync::{AtomicBool, AtomicU64, CopyOnWrite, MODEL_CHECKING, Relaxed, SeqCst};
 use crate::engine::sys::prefetch_shared;
 use crossbeam_epoch::Guard;
 
-/// A slot is `address/16:44 frozen:1 tag:19`, where the tag is the low bits of the hash.
+/// A slot is `address/16:44 0 tag:19`, where the tag is the low bits of the hash. An empty slot may be `FROZEN`.
 const TAG_BITS: u32 = 19;
 const TAG: u64 = (1 << TAG_BITS) - 1;
 const FROZEN: u64 = 1 << TAG_BITS;
@@ -32,6 +33,8 @@ struct Shard {
     buckets: Box<[Bucket]>,
     /// `deleted:32 inserted:32`. They only decide when to rebuild, so a race may lose a count.
     counts: AtomicU64,
+    /// Set before a rebuild reads the slots.
+    is_leaving: AtomicBool,
 }
 
 /// Its slots are filled in order.
@@ -46,6 +49,18 @@ impl Bucket {
     #[inline(always)]
     fn look(&self) -> Look {
         Look(std::array::from_fn(|index| self.0[index].load(SeqCst)))
+    }
+
+    /// Ends insertions here, and returns all that the bucket has.
+    fn freeze(&self) -> Look {
+        loop {
+            let look = self.look();
+            let is_frozen =
+                |at: usize| look.0[at] == FROZEN || self.0[at].compare_exchange(EMPTY, FROZEN, SeqCst, SeqCst).is_ok();
+            if look.positions(|slot| slot == EMPTY).next().is_none_or(is_frozen) {
+                return look;
+            }
+        }
     }
 }
 
@@ -212,14 +227,16 @@ impl Table {
         }
     }
 
-    /// When this returns, no lookup that starts later finds `address`.
+    /// When this returns, no lookup that starts later finds `address`. One thread removes each address.
     pub(super) fn remove<'g>(&'g self, hash: u64, address: usize, guard: &'g Guard) {
         let (index, entry) = (self.index(hash), filled(hash, address));
         while let Some(shard) = self.shards[index].peek(guard) {
             let in_bucket =
                 |bucket: &'g Bucket| bucket.look().positions(|slot| slot == entry).next().map(|at| &bucket.0[at]);
             let Some(slot) = shard.probe(hash).find_map(in_bucket) else { return };
-            if slot.compare_exchange(entry, DELETED, SeqCst, SeqCst).is_ok() {
+            // Only this thread removes the address, and nothing else changes a filled slot.
+            slot.store(DELETED, SeqCst);
+            if !shard.is_leaving.load(SeqCst) {
                 shard.count(ONE_DELETED);
                 return;
             }
@@ -231,18 +248,20 @@ impl Table {
     #[cold]
     fn rebuild(&self, index: usize, old: Option<&Shard>, more: usize, guard: &Guard) {
         let (mut entries, mut len) = (vec![0; old.map_or(0, Shard::capacity)], 0);
-        for slot in old.into_iter().flat_map(Shard::slots) {
-            // A deleted slot never changes again.
-            let entry = if slot.load(SeqCst) == DELETED { DELETED } else { slot.fetch_or(FROZEN, SeqCst) & !FROZEN };
-            entries[len] = entry;
-            len += usize::from(entry > DELETED);
+        old.inspect(|old| old.is_leaving.store(true, SeqCst));
+        for bucket in old.into_iter().flat_map(|old| &old.buckets) {
+            for entry in bucket.freeze().0 {
+                entries[len] = entry;
+                len += usize::from(address(entry).is_some());
+            }
         }
         entries.truncate(len);
         let new = (entries.len() + more > 0).then(|| {
             // Shards differ in size, or they would all be rebuilt at the same moment.
             let len = LEAST_SLOTS.max((entries.len() + more) * (32 + index % 16) / 16);
             let buckets = (0..len.div_ceil(WIDTH)).map(|_| Bucket::default()).collect();
-            let new = Shard { buckets, counts: AtomicU64::new(entries.len() as u64) };
+            let new =
+                Shard { buckets, counts: AtomicU64::new(entries.len() as u64), is_leaving: AtomicBool::new(false) };
             let mut used = vec![0u8; new.buckets.len()];
             for &entry in &entries {
                 let mut bucket = new.home(entry);

@@ -119,22 +119,28 @@ impl Light {
         let name = channel.name();
         let writer =
             self.writer(writer, message_words(name.bytes.len(), payload.len()), pool).ok_or(Error::OutOfMemory)?;
-        Ok(writer.message(name, mark, payload, |link, fill_in| {
-            loop {
-                let timestamp = stamps.after(chain.floor());
-                fill_in(chain.end() + 1, chain.newest(), timestamp);
-                if channel.append(chain, link, timestamp) {
-                    if chain.end() == 0 {
-                        channel.born.store(timestamp - 1, Release);
+        Ok(writer.message(
+            name,
+            mark,
+            payload,
+            #[inline(always)]
+            |link, fill_in| {
+                loop {
+                    let timestamp = stamps.after(chain.floor());
+                    fill_in(chain.end() + 1, chain.newest(), timestamp);
+                    if channel.append(chain, link, timestamp) {
+                        if chain.end() == 0 {
+                            channel.born.store(timestamp - 1, Release);
+                        }
+                        return Some(timestamp);
                     }
-                    return Some(timestamp);
+                    match channel.head(guard) {
+                        Head::Light(now) if stays_light(&now) => *chain = now,
+                        _ => return None,
+                    }
                 }
-                match channel.head(guard) {
-                    Head::Light(now) if stays_light(&now) => *chain = now,
-                    _ => return None,
-                }
-            }
-        }))
+            },
+        ))
     }
 
     /// Tells a subscription of the message at `link`.
