@@ -41,7 +41,7 @@ impl Shared {
                 match channel.head(guard) {
                     Head::Heavy(heavy) => {
                         self.refresh_if_stale(channel, &heavy, guard);
-                        heavy.ring_readers();
+                        heavy.ring_readers(guard);
                     }
                     _ => unnoticed(channel),
                 }

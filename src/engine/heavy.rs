@@ -8,6 +8,7 @@ use super::reader::Watcher;
 use super::roster::Roster;
 use super::sync::{AtomicU64, AtomicUsize};
 use super::{Name, Namespace, Timestamp};
+use crossbeam_epoch::Guard;
 
 /// One spell of being heavy. It ends when the log is empty and closes; the next has a new `id`.
 ///
@@ -52,9 +53,9 @@ impl Heavy {
 
     /// Tells every sleeping reader that the log has changed.
     #[inline]
-    pub(crate) fn ring_readers(&self) {
+    pub(crate) fn ring_readers(&self, guard: &Guard) {
         if self.readers.any_flagged() {
-            self.readers.visit_flagged(&mut |watcher| {
+            self.readers.visit_flagged(Some(guard), &mut |watcher| {
                 watcher.bell.ring();
                 false
             });

@@ -329,7 +329,7 @@ impl Engine {
     /// Subscriptions that a push to a channel would reach, by name or by pattern.
     pub fn receivers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
         let name = channel.into();
-        self.subscribers(name) + self.shared().patterns.weight(name, &crossbeam_epoch::pin())
+        self.subscribers(name) + self.shared().patterns.tally(name, &crossbeam_epoch::pin()).weight
     }
 
     /// How many different globs those subscriptions have.

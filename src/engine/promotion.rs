@@ -166,7 +166,7 @@ impl Shared {
     #[cold]
     pub(crate) fn demote(&self, channel: &Channel, closed: &Arc<Heavy>, guard: &Guard) {
         // First, because a fence cannot find the log afterwards, and a stalled pusher may not have rung.
-        closed.ring_readers();
+        closed.ring_readers(guard);
         // The log's floor went with its open slot. No fence was later than this.
         if channel.make_light(closed, self.timeline.settled(), guard) {
             self.heavy_count.now.fetch_sub(1, Relaxed);

@@ -168,9 +168,10 @@ impl Shared {
             self.promote(channel, guard).inspect_err(|_| self.retire_one(channel, guard))?;
             return Ok(Step::AGAIN);
         }
-        if COUNT {
-            // Before the append, or a subscriber could get the message and leave without being counted.
-            receipt.receivers = channel.subscribers() + self.patterns.weight(name, guard);
+        // Before the append, or a subscriber could get the message and leave without being counted.
+        let tally = COUNT.then(|| self.patterns.tally(name, guard));
+        if let Some(tally) = &tally {
+            receipt.receivers = channel.subscribers() + tally.weight;
         }
         let (mut stamps, local) = (self.timeline.stamps(clock, pusher.stripe(), 1), pusher.local());
         let (writer, pool) = (&mut local.writer, &self.pool);
@@ -187,7 +188,7 @@ impl Shared {
             self.light.notify(writer, pool, message, seat.inbox, seat.key);
             bytes += NOTICE_BYTES;
         }
-        self.patterns.matching(name, guard, |pattern| {
+        self.patterns.matching_again(name, tally, guard, |pattern| {
             self.light.notify(writer, pool, message, &pattern.inbox, pattern.key);
             bytes += NOTICE_BYTES;
             patterns.extend(pattern.callback.is_some().then(|| Arc::clone(pattern)));
@@ -257,7 +258,7 @@ impl Shared {
         stamps.finish(timestamp);
         receipt.timestamp = timestamp;
         rematched |= self.refresh_if_stale(channel, heavy, guard);
-        heavy.ring_readers();
+        heavy.ring_readers(guard);
         let bytes = payloads[..messages].iter().map(|payload| Self::heavy_size(payload.as_ref())).sum();
         let needs_room = self.count_stored(pusher.local(), bytes, timestamp) || appended.began_segment() || rematched;
         pusher.count(messages);

@@ -3,6 +3,7 @@
 //! A push takes a free *stripe* by announcing its channel there, and only then reads the clock. It gives
 //! the stripe up when it has told the readers. Whoever reads the clock first and then looks at the
 //! stripes therefore finds every push that could still land, or be noticed, behind that reading.
+//! In a burst, the timeline's floor stands in for the clock (see `timeline::burst_clock`).
 //!
 //! A stripe also has what would otherwise be a write that pushers share: a chunk, and some counts.
 #![allow(unsafe_code)]

@@ -12,6 +12,7 @@
 //! therefore hides nobody from them: when any push returns, all who were flagged have been told.
 
 use super::sync::{AtomicU64, AtomicUsize, CopyOnWrite, MODEL_CHECKING, OnceBox, Relaxed, SeqCst};
+use crossbeam_epoch::Guard;
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -112,16 +113,24 @@ impl<M: Send + Sync + 'static> Roster<M> {
         ((self.flags.load(SeqCst) & FLAGS) >> WIDTH == 0).then(|| self.members.load())?
     }
 
-    /// Visits the flagged members, with no epoch guard held. Each keeps its flag if `visit` says so.
-    /// Returns whether any did.
-    pub(crate) fn visit_flagged(&self, visit: &mut impl FnMut(&Arc<M>) -> bool) -> bool {
+    /// Visits the flagged members. Each keeps its flag if `visit` says so. Returns whether any did.
+    /// Without a `guard` it counts each array instead, so that `visit` runs unpinned and may take long.
+    pub(crate) fn visit_flagged(&self, guard: Option<&Guard>, visit: &mut impl FnMut(&Arc<M>) -> bool) -> bool {
         let flags = self.flags.load(SeqCst);
-        let members = if flags & ((1 << WIDTH) - 1) == 0 { None } else { self.members.load() };
-        let members = members.as_deref().map_or(&[][..], Vec::as_slice);
+        let counted;
+        let members = match guard {
+            _ if flags & ((1 << WIDTH) - 1) == 0 => None,
+            Some(guard) => self.members.peek(guard),
+            None => {
+                counted = self.members.load();
+                counted.as_deref()
+            }
+        };
+        let members = members.map_or(&[][..], Vec::as_slice);
         let mut kept = flags & !FLAGS;
         for bit in set_bits(flags & FLAGS) {
             let keep = match bit.checked_sub(WIDTH) {
-                Some(child) => self.children.get_or_default()[child].visit_flagged(visit),
+                Some(child) => self.children.get_or_default()[child].visit_flagged(guard, visit),
                 None => members.get(bit).and_then(Option::as_ref).is_some_and(&mut *visit),
             };
             kept |= u64::from(keep) << bit;
@@ -178,7 +187,7 @@ mod tests {
                 stay
             });
             let mut visited = BTreeSet::new();
-            roster.visit_flagged(&mut |member| !visited.insert(**member));
+            roster.visit_flagged(None, &mut |member| !visited.insert(**member));
             assert_eq!(visited, flagged);
             assert!(!roster.any_flagged());
         }

@@ -5,7 +5,7 @@ use crate::support::*;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
-use tmq::{Config, Engine, Event, NOW, Reader, Timestamp, Topic};
+use tmq::{Config, Engine, Event, NOW, Push, Reader, Timestamp, Topic};
 
 #[derive(Debug, Clone, Copy)]
 struct Load {
@@ -16,12 +16,26 @@ struct Load {
     /// Messages from each thread.
     each: u64,
     batch: u64,
+    /// Whether a batch is a burst, with a channel for each message.
+    is_burst: bool,
+    /// A callback interrupts a burst, whose other pushes then go one by one.
+    has_callback: bool,
     /// Readers that follow every channel by name, and never read.
     bystanders: usize,
     tick: u64,
 }
 
-const USUAL: Load = Load { channels: 6, len: 16, threads: 4, each: 4000, batch: 1, bystanders: 0, tick: 1 };
+const USUAL: Load = Load {
+    channels: 6,
+    len: 16,
+    threads: 4,
+    each: 4000,
+    batch: 1,
+    is_burst: false,
+    has_callback: true,
+    bystanders: 0,
+    tick: 1,
+};
 
 fn name(channel: usize) -> String {
     format!("c{channel}")
@@ -46,7 +60,16 @@ impl Load {
         for first in (0..self.each).step_by(self.batch as usize) {
             let payloads =
                 Vec::from_iter((first..self.each.min(first + self.batch)).map(|n| numbered(thread, n, self.len)));
-            engine.push_batch(&name(random.usize(..self.channels)), &payloads).unwrap();
+            if self.is_burst {
+                let names = Vec::from_iter(payloads.iter().map(|_| name(random.usize(..self.channels))));
+                let pushes = names
+                    .iter()
+                    .zip(payloads.chunks(1))
+                    .map(|(name, payloads)| Push { channel: name.into(), payloads });
+                assert!(engine.push_each(&Vec::from_iter(pushes)).iter().all(Result::is_ok));
+            } else {
+                engine.push_batch(&name(random.usize(..self.channels)), &payloads).unwrap();
+            }
             if random.u8(..32) == 0 {
                 thread::yield_now();
             }
@@ -105,7 +128,7 @@ impl Load {
         let (start, called) = (engine.cursor(), std::sync::Arc::new(AtomicUsize::new(0)));
         let (count, mut seen) = (called.clone(), Sequences::default());
         let check = move |event: Event<'_>| _ = (seen.see_event(event), count.fetch_add(1, SeqCst));
-        let _callback = engine.subscribe(Topic::pattern("c*"), NOW, check).unwrap();
+        let _callback = self.has_callback.then(|| engine.subscribe(Topic::pattern("c*"), NOW, check).unwrap());
         thread::scope(|scope| {
             for by_pattern in [false, true] {
                 let reader = self.reader(engine, by_pattern, NOW);
@@ -115,7 +138,7 @@ impl Load {
             scope.spawn(move || self.poll_the_pattern(engine, start));
             (0..self.threads).for_each(|thread| _ = scope.spawn(move || self.publish(engine, thread)));
         });
-        eventually("the callback has all", || called.load(SeqCst) as u64 == self.total());
+        eventually("the callback has all", || !self.has_callback || called.load(SeqCst) as u64 == self.total());
     }
 }
 
@@ -167,6 +190,16 @@ fn around_the_number_of_pushers_that_have_timestamps_of_their_own() {
     [1, 5, 9, 40]
         .into_iter()
         .for_each(|threads| Load { channels: 3000, threads, each: 16_000 / threads as u64, ..USUAL }.run());
+}
+
+#[test]
+fn in_bursts_that_share_a_reading_of_the_clock() {
+    let bursts = Load { is_burst: true, has_callback: false, batch: 100, ..USUAL };
+    for channels in [6, 3000] {
+        Load { channels, ..bursts }.run();
+        Load { channels, threads: 9, each: 2000, ..bursts }.run();
+        Load { channels, has_callback: true, ..bursts }.run();
+    }
 }
 
 #[test]

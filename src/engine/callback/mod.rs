@@ -128,7 +128,7 @@ impl Shared {
             None => None,
         };
         if let Some(listeners) = channel.and_then(|channel| channel.listeners.get()) {
-            listeners.callbacks.visit_flagged(&mut |callback| {
+            listeners.callbacks.visit_flagged(None, &mut |callback| {
                 deliver(callback, fresh);
                 true
             });

@@ -57,3 +57,15 @@ fn burst_against_retirement() {
         world.assert_nothing_remains();
     });
 }
+
+/// The burst may count the patterns before one is added, and append afterwards.
+#[test]
+fn burst_against_a_new_pattern() {
+    model(&[Light], 2, |world| {
+        let start = world.engine.cursor();
+        let pusher = burst(world, ["b", "a"]);
+        let mut reader = world.reader(&[everything()], start);
+        let pushed = pusher.join().unwrap();
+        assert_eq!(drain_until(&mut reader, pushed[1]), pushed.map(Seen::Message));
+    });
+}

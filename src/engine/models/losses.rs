@@ -162,7 +162,7 @@ fn a_cursor_does_not_pass_a_loss_that_nobody_has_rung_for() {
         let pusher = shared.pushers.announce(shared.directory.hash("a".into()));
         let growth = || log::Growth { quick: 0, expected_bytes: 0, max_bytes: 0 };
         let how = log::Append { pool: &shared.pool, growth, mark: 0 };
-        let mut stamps = shared.timeline.stamps(pusher.stripe(), 1);
+        let mut stamps = shared.timeline.stamps(None, pusher.stripe(), 1);
         assert!(heavy.log.append(&how, &mut stamps, None, b"a", &[[]; 0]).is_ok());
         let (one, evictor) = (heavy.log.tail().1.last, evictor(world));
         let seen = drain_until(&mut reader, one);

@@ -23,6 +23,7 @@ use crossbeam_epoch::Guard;
 use crossbeam_utils::CachePadded;
 use losses::Losses;
 use std::convert::Infallible;
+use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use trie::Node;
 
@@ -68,6 +69,14 @@ pub(crate) struct Patterns {
     /// Orders those who add. Removing, which a push may come to do, takes no lock.
     adding: Mutex<()>,
     pub(crate) losses: Losses,
+}
+
+/// The patterns that matched a name in one version of the index.
+pub(crate) struct Tally<'g> {
+    pub(crate) weight: usize,
+    root: Option<&'g Node<Arc<Pattern>>>,
+    count: usize,
+    last: Option<&'g Arc<Pattern>>,
 }
 
 impl Default for Patterns {
@@ -137,22 +146,36 @@ impl Patterns {
 
     /// Shows `visit` the patterns that match `name`.
     #[inline(always)]
-    pub(crate) fn matching<'g>(&'g self, name: Name<'_>, guard: &'g Guard, mut visit: impl FnMut(&'g Arc<Pattern>)) {
-        if let Some(root) = self.index.peek(guard) {
-            root.search(name.bytes, &mut |pattern| {
-                if pattern.matches(name) {
-                    visit(pattern);
-                }
-            });
-        }
+    pub(crate) fn matching<'g>(&'g self, name: Name<'_>, guard: &'g Guard, visit: impl FnMut(&'g Arc<Pattern>)) {
+        search(self.index.peek(guard), name, visit);
     }
 
-    /// The summed weight of those patterns.
+    /// Counts those patterns, and sums their weight.
     #[inline(always)]
-    pub(crate) fn weight(&self, name: Name<'_>, guard: &Guard) -> usize {
-        let mut weight = 0;
-        self.matching(name, guard, |pattern| weight += pattern.weight.load(SeqCst));
-        weight
+    pub(crate) fn tally<'g>(&'g self, name: Name<'_>, guard: &'g Guard) -> Tally<'g> {
+        let mut tally = Tally { weight: 0, root: self.index.peek(guard), count: 0, last: None };
+        search(tally.root, name, |pattern| {
+            tally.weight += pattern.weight.load(SeqCst);
+            (tally.count, tally.last) = (tally.count + 1, Some(pattern));
+        });
+        tally
+    }
+
+    /// Like [`matching`](Self::matching), with no search if an `earlier` tally of the name has the whole answer.
+    #[inline(always)]
+    pub(crate) fn matching_again<'g>(
+        &'g self,
+        name: Name<'_>,
+        earlier: Option<Tally<'g>>,
+        guard: &'g Guard,
+        visit: impl FnMut(&'g Arc<Pattern>),
+    ) {
+        let root = self.index.peek(guard);
+        // While the guard lasts, no other version of the index can get the same address.
+        match earlier.filter(|tally| tally.count <= 1 && tally.root.map(ptr::from_ref) == root.map(ptr::from_ref)) {
+            Some(tally) => tally.last.into_iter().for_each(visit),
+            None => search(root, name, visit),
+        }
     }
 
     #[inline(always)]
@@ -169,6 +192,17 @@ impl Patterns {
         new.iter().for_each(|pattern| pattern.introduce(heavy));
         heavy.matches.serial.fetch_max(serial, SeqCst);
         heavy.matches.generation.fetch_max(generation, SeqCst);
+    }
+}
+
+#[inline(always)]
+fn search<'g>(root: Option<&'g Node<Arc<Pattern>>>, name: Name<'_>, mut visit: impl FnMut(&'g Arc<Pattern>)) {
+    if let Some(root) = root.filter(|_| name.namespace == Namespace::Plain) {
+        root.search(name.bytes, &mut |pattern| {
+            if (trie::is_exact(&pattern.glob) && !name.bytes.is_empty()) || pattern.matches(name) {
+                visit(pattern);
+            }
+        });
     }
 }
 

@@ -40,6 +40,12 @@ pub(super) fn key(glob: &[u8], serial: u64) -> Vec<Edge> {
     key
 }
 
+/// Whether a search finds `glob` for no name but those that match it, and the empty one.
+#[inline]
+pub(super) fn is_exact(glob: &[u8]) -> bool {
+    glob.len() <= MAX_WILDCARDS
+}
+
 fn leading_bytes(key: &[Edge]) -> impl Iterator<Item = u8> {
     key.iter().map_while(|edge| if let Some(Element::Byte(byte)) = edge { Some(*byte) } else { None })
 }

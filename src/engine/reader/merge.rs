@@ -16,8 +16,10 @@ use crossbeam_epoch::Guard;
 
 /// A batch ends once the memory that it keeps comes to about this much.
 const MAX_BATCH_BYTES: usize = 1 << 20;
-/// A light message's subscription is fetched into the cache this many messages ahead.
-const LOOK_AHEAD: usize = 8;
+/// The subscriptions of this many light messages are fetched into the cache together.
+const LOOK_AHEAD: usize = 32;
+/// Fewer subscriptions than this stay in the cache by themselves.
+const MANY_SUBSCRIPTIONS: usize = 1024;
 
 impl Reader {
     /// Makes `time`, which is settled, the horizon.
@@ -204,9 +206,12 @@ impl Reader {
 
     #[inline(always)]
     fn merge(&mut self, horizon: Timestamp, limit: usize) -> usize {
-        let (mut count, mut bytes) = (0, 0);
+        let (mut count, mut bytes, mut fetched) = (0, 0, 0);
         while count < limit && (count == 0 || bytes + self.leases.bytes() < MAX_BATCH_BYTES) {
             self.leave_closed_logs();
+            if fetched == 0 && self.subscriptions.len() >= MANY_SUBSCRIPTIONS {
+                fetched = self.prefetch_subscriptions(LOOK_AHEAD.min(limit - count));
+            }
             let (light, heavy) = (self.next_light(), self.sources.next());
             let rival = light.map(|(entry, _)| entry.order());
             let next = [rival, heavy].into_iter().flatten().min();
@@ -225,7 +230,7 @@ impl Reader {
                 break;
             } else if let Some((entry, lease)) = light.filter(|_| next == rival) {
                 self.take_light(entry, lease);
-                count += 1;
+                (count, fetched) = (count + 1, fetched.saturating_sub(1));
             } else {
                 let (shared, horizon) = (self.engine.shared(), scan.map_or(horizon, |first| horizon.min(first - 1)));
                 let Some((source, mut part)) = self.sources.take(shared, limit - count, horizon, rival) else {
@@ -265,11 +270,20 @@ impl Reader {
         self.parts.push(Part::Light { token, lease, link: entry.link });
         self.delivered = entry.timestamp;
         self.unread.pop();
-        if let Some(later) = self.unread.ahead(LOOK_AHEAD) {
+    }
+
+    /// Starts fetching the subscriptions of up to `most` light messages. Returns how many.
+    fn prefetch_subscriptions(&mut self, most: usize) -> usize {
+        let Some(first) = self.unread.first().map(|entry| entry.key.token as usize) else { return 0 };
+        let Some(own) = self.subscriptions.get(first).map(|own| std::ptr::from_ref(own).addr()) else { return 0 };
+        let next = self.unread.iter().take(most);
+        let len = next.len();
+        for entry in next {
             // Slab's own look-up would read the entry.
-            let own = std::ptr::from_ref(&self.subscriptions[token.0]).addr();
-            let distance = (later.key.token as usize).wrapping_sub(token.0).wrapping_mul(size_of::<Following>());
-            prefetch(own.wrapping_add(distance));
+            let start =
+                own.wrapping_add((entry.key.token as usize).wrapping_sub(first).wrapping_mul(size_of::<Following>()));
+            [0, size_of::<Following>() - 1].into_iter().for_each(|offset| prefetch(start.wrapping_add(offset)));
         }
+        len
     }
 }

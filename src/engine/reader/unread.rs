@@ -95,8 +95,8 @@ impl Unread {
     }
 
     #[inline(always)]
-    pub(super) fn ahead(&self, by: usize) -> Option<&Entry> {
-        self.queue.get(by)
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = &Entry> {
+        self.queue.iter()
     }
 
     #[inline(always)]

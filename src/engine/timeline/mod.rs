@@ -223,7 +223,7 @@ impl Timeline {
         self.floor.load(SeqCst)
     }
 
-    /// A timestamp that every push which starts from now on exceeds.
+    /// A timestamp that every push which starts from now on exceeds, even in a burst that is under way.
     #[inline]
     pub(crate) fn settled(&self) -> Timestamp {
         let time = self.clock().saturating_sub(if self.has_lanes { LANES + 1 } else { self.tick });
