@@ -1,12 +1,12 @@
 //! Pushes to many channels in a row, with the waits for memory overlapped.
 
-use super::channel::Head;
-use super::directory::GROUP;
+use super::directory::{GROUP, Hint, Lookahead};
 use super::push::Target;
 use super::shared::Shared;
 use super::sys::prefetch_shared;
+use super::timeline::BurstClock;
 use super::{Engine, Name, Receipt, Result};
-use crossbeam_epoch::Guard;
+use std::sync::Arc;
 
 /// One batch of [`Engine::push_each`].
 pub struct Push<'a, P> {
@@ -14,6 +14,28 @@ pub struct Push<'a, P> {
     pub channel: Name<'a>,
     /// Its messages, in order.
     pub payloads: &'a [P],
+}
+
+/// What up to `N` pushes in a row share. A lone push is a burst with no room, which costs nothing.
+pub(crate) struct Burst<'a, const N: usize> {
+    pub(crate) ahead: Lookahead<'a, N>,
+    pub(crate) clock: Option<BurstClock<'a>>,
+    /// The place of the current push in `ahead`.
+    pub(crate) index: usize,
+}
+
+impl<'a, const N: usize> Burst<'a, N> {
+    #[inline(always)]
+    pub(crate) fn new(shared: &'a Shared) -> Self {
+        Self { ahead: Lookahead::new(&shared.directory), clock: None, index: 0 }
+    }
+
+    /// Call it before user code runs. The remaining pushes then go one by one.
+    #[inline(always)]
+    pub(crate) fn interrupt(&mut self) {
+        self.ahead.unpin();
+        self.clock = None;
+    }
 }
 
 impl Engine {
@@ -25,7 +47,8 @@ impl Engine {
         outcomes
     }
 
-    /// `done` also gets the bytes that a push counts for in eviction. It may run while the thread is pinned.
+    /// `done` also gets the bytes that a push counts for in eviction. It may run while the thread is pinned,
+    /// and must not show a timestamp to another thread before this call returns.
     #[inline]
     pub(crate) fn push_each_counted<P: AsRef<[u8]>>(
         &self,
@@ -35,28 +58,29 @@ impl Engine {
     ) {
         let (shared, mut hashes) = (self.shared(), [0; GROUP]);
         for pushes in pushes.chunks(GROUP) {
-            let (guard, hashes) = (&mut None, &mut hashes[..pushes.len()]);
+            let (burst, hashes) = (&mut Burst::<GROUP>::new(shared), &mut hashes[..pushes.len()]);
             hashes.iter_mut().zip(pushes).for_each(|(hash, push)| *hash = shared.directory.hash(push.channel));
             if pushes.len() > 1 {
-                shared.prefetch(hashes, guard.insert(crossbeam_epoch::pin()));
+                burst.ahead.fetch(hashes);
+                prefetch_logs(&burst.ahead, hashes.len());
+                burst.clock = shared.timeline.burst_clock();
             }
             for (push, &hash) in pushes.iter().zip(&*hashes) {
-                done(push, self.push_many(Target::Named(push.channel), hash, mark, push.payloads, guard));
+                done(push, self.push_many(Target::Named(push.channel), hash, mark, push.payloads, burst));
+                burst.index += 1;
             }
         }
     }
 }
 
-impl Shared {
-    /// Each pass reads what the one before it has fetched, and fetches the next link of every channel.
-    fn prefetch(&self, hashes: &[u64], guard: &Guard) {
-        let likely = self.directory.prefetch(hashes, guard);
-        let heavy = |head| if let Head::Heavy(heavy) = head { Some(heavy) } else { None };
-        let heavy: Vec<_> = likely.iter().flatten().filter_map(|channel| heavy(channel.head(guard))).collect();
-        heavy.iter().for_each(|heavy| {
-            [0, 63].into_iter().for_each(|offset| prefetch_shared(std::sync::Arc::as_ptr(heavy).addr() + offset))
-        });
-        heavy.iter().for_each(|heavy| heavy.log.prefetch_tail());
-        heavy.iter().for_each(|heavy| heavy.log.prefetch_end(guard));
-    }
+/// Each pass reads what the one before it has fetched, and fetches the next link of every heavy channel.
+fn prefetch_logs(ahead: &Lookahead<'_, GROUP>, len: usize) {
+    let guard = ahead.pin();
+    let heavy = |index| if let Hint::Likely(channel) = ahead.hint(index) { channel.heavy(guard) } else { None };
+    let heavy: Vec<_> = (0..len).filter_map(heavy).collect();
+    heavy
+        .iter()
+        .for_each(|heavy| [0, 63].into_iter().for_each(|offset| prefetch_shared(Arc::as_ptr(heavy).addr() + offset)));
+    heavy.iter().for_each(|heavy| heavy.log.prefetch_tail());
+    heavy.iter().for_each(|heavy| heavy.log.prefetch_end(guard));
 }

@@ -59,6 +59,7 @@ pub use reader::{Batch, Closer, Kept, Reader};
 pub use stats::Stats;
 pub use timeline::Clock;
 
+use burst::Burst;
 use callback::Callback;
 use push::Target;
 use shared::Shared;
@@ -160,17 +161,18 @@ impl Engine {
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
     ) -> Result<(Receipt, usize)> {
-        self.push_many(Target::Named(name), self.shared().directory.hash(name), mark, payloads, &mut None)
+        let shared = self.shared();
+        self.push_many(Target::Named(name), shared.directory.hash(name), mark, payloads, &mut Burst::<0>::new(shared))
     }
 
     #[inline]
-    fn push_many(
+    fn push_many<const N: usize>(
         &self,
         target: Target<'_>,
         hash: u64,
         mark: u8,
         payloads: &[impl AsRef<[u8]>],
-        guard: &mut Option<crossbeam_epoch::Guard>,
+        burst: &mut Burst<'_, N>,
     ) -> Result<(Receipt, usize)> {
         if payloads.is_empty() {
             let name = match target {
@@ -179,7 +181,7 @@ impl Engine {
             };
             return Ok((Receipt { timestamp: self.now(name)?, receivers: self.receivers(name) }, 0));
         }
-        self.shared().push::<true>(target, hash, mark, payloads, guard)
+        self.shared().push::<true, N>(target, hash, mark, payloads, burst)
     }
 
     /// A handle that pushes to a channel without looking its name up.
@@ -327,7 +329,7 @@ impl Engine {
     /// Subscriptions that a push to a channel would reach, by name or by pattern.
     pub fn receivers<'a>(&self, channel: impl Into<Name<'a>>) -> usize {
         let name = channel.into();
-        self.subscribers(name) + self.shared().patterns.weight(name, &crossbeam_epoch::pin())
+        self.subscribers(name) + self.shared().patterns.tally(name, &crossbeam_epoch::pin()).weight
     }
 
     /// How many different globs those subscriptions have.
