@@ -84,3 +84,49 @@ fn prefetch_logs(ahead: &Lookahead<'_, GROUP>, len: usize) {
     heavy.iter().for_each(|heavy| heavy.log.prefetch_tail());
     heavy.iter().for_each(|heavy| heavy.log.prefetch_end(guard));
 }
+
+#[cfg(all(test, not(tmq_loom)))]
+mod tests {
+    use super::*;
+    use crate::{Config, Event, NOW};
+    use std::time::Duration;
+
+    /// Pushes to `first` and `second` in one burst, which stalls between them while another thread runs `meanwhile`.
+    fn stall(engine: &Engine, [first, second]: [&str; 2], meanwhile: impl FnOnce() + Send) {
+        let mut meanwhile = Some(meanwhile);
+        engine.push_each_counted(
+            &[first, second].map(|it| Push { channel: it.into(), payloads: &["x"] }),
+            0,
+            |_, _| {
+                std::thread::scope(|scope| drop(meanwhile.take().map(|meanwhile| scope.spawn(meanwhile))));
+            },
+        );
+    }
+
+    #[test]
+    fn a_stalled_burst_does_not_age_the_messages_of_others() {
+        let engine = Engine::new(Config::default()).unwrap();
+        let (start, pause) = (engine.latest(), Duration::from_millis(100));
+        stall(&engine, ["a", "x"], || {
+            std::thread::sleep(pause);
+            engine.push("x", "").unwrap();
+        });
+        let age = engine.latest() - start - pause.as_nanos() as u64 / 2;
+        let (cutoff, pushed) = (engine.shared().timeline.older_than(age), engine.poll("x", 0, 1).unwrap().cursor);
+        assert!(cutoff < pushed, "{cutoff} is not before {pushed}");
+    }
+
+    #[test]
+    fn a_stalled_burst_does_not_land_behind_a_reader_that_adds_its_channel() {
+        let engine = Engine::new(Config::default()).unwrap();
+        let (mut reader, mut first) = (engine.reader(), 0);
+        reader.subscribe("a", NOW).unwrap();
+        stall(&engine, ["c", "b"], || {
+            first = engine.push("a", "").unwrap();
+            assert_eq!(reader.try_recv(9).len(), 1);
+            reader.subscribe("b", NOW).unwrap();
+        });
+        let Some(Event::Message(_, second)) = reader.try_recv(9).iter().next() else { panic!("no message") };
+        assert!(second.timestamp > first, "{} is not after {first}", second.timestamp);
+    }
+}

@@ -105,7 +105,7 @@ impl History {
     pub(crate) fn charge(&self, channel: &Arc<Heavy>, bytes: isize) {
         let matches = matches(channel);
         let changed = |size: u64| ((size as i64 & !MATCHES) + ((bytes as i64) << MATCH_BITS) + matches) as u64;
-        let before = channel.weight.size.fetch_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
+        let before = channel.weight.size.try_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
         self.bytes.fetch_add(with_overhead(channel, changed(before)) - with_overhead(channel, before), SeqCst);
         // Whoever swaps a rank out removes its entry, so one entry remains however threads race.
         loop {

@@ -99,7 +99,7 @@ impl<M: Send + Sync + 'static> Roster<M> {
             }
             None => seat.index,
         };
-        let _ = self.flags.fetch_update(SeqCst, SeqCst, |flags| Some(flags.wrapping_add(ONE_VERSION) | 1 << bit));
+        let _ = self.flags.try_update(SeqCst, SeqCst, |flags| Some(flags.wrapping_add(ONE_VERSION) | 1 << bit));
     }
 
     #[inline]

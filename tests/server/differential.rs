@@ -20,7 +20,7 @@ fn token(from: &mut impl BufRead) -> Option<Token> {
 
 fn skip_value(from: &mut impl BufRead) {
     let head = token(from).unwrap();
-    let each = [b'*', b'%'].iter().position(|&kind| kind == head[0]).map_or(0, |index| index + 1);
+    let each = b"*%".iter().position(|&kind| kind == head[0]).map_or(0, |index| index + 1);
     (0..each * text(&head[1..]).trim().parse().unwrap_or(0)).for_each(|_| skip_value(from));
 }
 

@@ -108,7 +108,7 @@ fn since_may_have_a_cursor_for_each_channel() {
 }
 
 #[test]
-fn a_gap_has_no_id_in_a_stream_with_several_topics_or_a_pattern() {
+fn a_gaps_id_is_the_cursor_before_it_in_a_stream_with_several_topics_or_a_pattern() {
     let server = Server::with_http("--heartbeat 1h");
     for (query, topics) in [("channel=a&channel=b", 2), ("pattern=p*", 1), ("channel=a&pattern=p*", 2)] {
         // This cursor is older than the server.
@@ -116,7 +116,7 @@ fn a_gap_has_no_id_in_a_stream_with_several_topics_or_a_pattern() {
         for _ in 0..topics {
             stream.last_id.clear();
             assert_eq!(stream.json("gap")["missed"], json!(null), "{query}");
-            assert_eq!(stream.last_id, "", "{query}");
+            assert_eq!(stream.last_id, "1", "{query}");
         }
     }
 }

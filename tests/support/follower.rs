@@ -75,7 +75,7 @@ pub fn number_of(data: &str) -> u64 {
 /// Publishes a [`payload`] for each number, in order, from one connection. Returns each one's count of receivers.
 pub fn publish_numbers(server: &Server, numbers: Range<u64>, len: usize, channel: impl Fn(u64) -> String) -> Vec<u64> {
     let (mut client, mut receivers) = (server.connect(), Vec::new());
-    for batch in Vec::from_iter(numbers).chunks((200_000 / len).clamp(1, 1000)) {
+    for batch in Vec::from_iter(numbers).chunks((200_000 / len.max(1)).clamp(1, 1000)) {
         client.send(Vec::from_iter(batch.iter().map(|&n| publish(&channel(n), payload(n, len).as_bytes()))).concat());
         for reply in batch.iter().map(|_| client.reply()) {
             receivers.push(reply.parse().unwrap_or_else(|_| panic!("a publish got {reply}")));

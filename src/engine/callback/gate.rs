@@ -65,7 +65,7 @@ impl<T> Gate<T> {
     #[inline]
     pub(super) fn run(&self, work: impl FnMut(&mut T) -> Turn) -> Turn {
         let mark = |state| (state & CLOSED == 0).then_some(if state == 0 { BUSY } else { BUSY | AGAIN });
-        if self.state.fetch_update(SeqCst, SeqCst, mark) == Ok(0) { self.run_inside(work) } else { Turn::Done }
+        if self.state.try_update(SeqCst, SeqCst, mark) == Ok(0) { self.run_inside(work) } else { Turn::Done }
     }
 
     /// Runs `set_up` and then `work` in a gate that no pusher knows of until `set_up` tells it.
@@ -103,7 +103,7 @@ impl<T> Gate<T> {
                 (Turn::Done, _) => Some(BUSY),
                 (Turn::Unfinished, _) => Some(0),
             };
-            match self.state.fetch_update(SeqCst, SeqCst, leave).map(leave) {
+            match self.state.try_update(SeqCst, SeqCst, leave).map(leave) {
                 Ok(Some(0)) => return turn,
                 Ok(Some(BUSY)) => {}
                 _ => {
@@ -127,7 +127,7 @@ impl<T> Gate<T> {
     /// is dropped, unless that work is this thread's own, or is itself waiting for this thread.
     pub(super) fn close(&self) {
         let close = |state| Some(if state == 0 { BUSY | CLOSED } else { state | CLOSED });
-        let before = self.state.fetch_update(SeqCst, SeqCst, close).unwrap_or_default();
+        let before = self.state.try_update(SeqCst, SeqCst, close).unwrap_or_default();
         if before & BUSY == 0 {
             if before == 0 {
                 self.drop_value_and_leave();

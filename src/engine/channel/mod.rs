@@ -212,7 +212,7 @@ impl Held {
     #[inline]
     pub(crate) fn end_unless_last(self) -> Result<(), Self> {
         let fewer = |holders: u32| Some(holders - 1).filter(|&others| others > 0);
-        self.holders.fetch_update(SeqCst, SeqCst, fewer).map(drop).map_err(|_| self)
+        self.holders.try_update(SeqCst, SeqCst, fewer).map(drop).map_err(|_| self)
     }
 
     /// Returns the channel if this was the last hold.

@@ -251,7 +251,7 @@ impl Writer {
     #[inline(always)]
     pub(super) fn notice(&mut self, message: Link, timestamp: Timestamp, key: Key, newest: &AtomicU64) {
         let (entry, link) = (self.next(NOTICE_WORDS), self.chunk.start + self.used as u64);
-        let _ = newest.fetch_update(SeqCst, SeqCst, |previous| {
+        let _ = newest.try_update(SeqCst, SeqCst, |previous| {
             // SAFETY: `next` checked the room, and nobody else can reach these words until the swap succeeds.
             unsafe { entry.cast::<[u64; NOTICE_WORDS]>().write([NOTICE | message, previous, key.pack()]) };
             Some(link)

@@ -223,7 +223,7 @@ impl Reader {
         }
         // So that the next batch has the rest, even if its pusher has yet to ring.
         self.look_at_channel(token, self.known_until, guard);
-        Some(passed).filter(|_| self.gaps.is_empty())
+        self.gaps.is_empty().then_some(passed)
     }
 
     /// One cursor for all of its topics: after every message that it has received, and before the rest.

@@ -81,6 +81,8 @@ impl Reader {
             }
             self.unseated.insert(channel.address(), token);
         }
+        // A reader of one channel makes no fences, and a push that is under way must not land behind what it has had.
+        shared.fence(&channel, self.delivered, guard);
         let mut cursor = shared.start_within(&channel, since, terms.reach);
         self.gaps.extend(cursor.take_gap().map(|gap| (token, gap)));
         shared.reweigh(&channel, 0, terms.weight);

@@ -50,8 +50,8 @@ macro_rules! atomic {
                 fenced(order, || self.0.compare_exchange(old, new, order, failure))
             }
 
-            pub(crate) fn fetch_update(&self, order: Ordering, failure: Ordering, change: impl FnMut($value) -> Option<$value>) -> Result<$value, $value> {
-                fenced(order, || self.0.fetch_update(order, failure, change))
+            pub(crate) fn try_update(&self, order: Ordering, failure: Ordering, change: impl FnMut($value) -> Option<$value>) -> Result<$value, $value> {
+                fenced(order, || self.0.try_update(order, failure, change))
             }
 
             $(pub(crate) fn $update(&self, value: $value, order: Ordering) -> $value {

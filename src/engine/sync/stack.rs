@@ -29,7 +29,7 @@ impl<T> Stack<T> {
 
     pub(crate) fn push(&self, value: T) {
         let node = Box::into_raw(Box::new(Node { value, below: ptr::null_mut() }));
-        let _ = self.top.fetch_update(SeqCst, Relaxed, |top| {
+        let _ = self.top.try_update(SeqCst, Relaxed, |top| {
             // SAFETY: the node is ours until the exchange succeeds.
             unsafe { (*node).below = top };
             Some(node)

@@ -21,8 +21,10 @@ pub(super) struct Ahead {
 }
 
 impl Ahead {
+    /// `reading` is the pusher's, which is stale if the pusher has stalled. So the clock is read again before it counts.
     #[inline]
-    pub(super) fn note(&self, clock: u64, timestamp: Timestamp) {
+    pub(super) fn note(&self, reading: u64, timestamp: Timestamp, read_clock: impl FnOnce() -> u64) {
+        let clock = if timestamp > reading + TOLERANCE { read_clock() } else { reading };
         if timestamp > clock + TOLERANCE {
             let period = clock / PERIOD;
             if self.marked.load(SeqCst) < period {

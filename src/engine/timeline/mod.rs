@@ -97,7 +97,7 @@ impl Stamps<'_> {
     pub(crate) fn finish(self, timestamp: Timestamp) {
         if timestamp > self.clock {
             self.timeline.raise(timestamp);
-            self.timeline.ahead.note(self.clock, timestamp);
+            self.timeline.ahead.note(self.clock, timestamp, || self.timeline.clock());
         }
     }
 }
@@ -197,14 +197,14 @@ impl Timeline {
                 word.store(claim(last), Relaxed);
                 last
             } else {
-                word.fetch_update(SeqCst, SeqCst, |last| Some(claim(last))).unwrap_or_default()
+                word.try_update(SeqCst, SeqCst, |last| Some(claim(last))).unwrap_or_default()
             };
             (first(last), count)
         } else if self.is_assigned {
             (self.floor.load(SeqCst) + 1, wanted)
         } else {
             let first = |last: u64| clock.max(self.after(last.max(floor)));
-            let (Ok(last) | Err(last)) = self.floor.fetch_update(SeqCst, SeqCst, |last| Some(first(last)));
+            let (Ok(last) | Err(last)) = self.floor.try_update(SeqCst, SeqCst, |last| Some(first(last)));
             (first(last), 1)
         }
     }

@@ -2,7 +2,7 @@
 
 use super::page::Frame;
 use super::position::Position;
-use crate::{Gap, Message, Origin};
+use crate::{Gap, Message, Origin, Timestamp};
 
 /// Turns events into frames. The same event must always give the same bytes, because a frame that was
 /// dropped is made again.
@@ -14,7 +14,8 @@ pub(crate) trait Encoder: Sync {
         false
     }
 
-    fn gap(&self, _: Origin<'_>, _: Gap, _: &mut Vec<u8>) {}
+    /// The gap's own cursor holds only for its topic. `before` is the cursor before it, for all topics.
+    fn gap(&self, _: Origin<'_>, _: Gap, _before: Timestamp, _: &mut Vec<u8>) {}
 }
 
 /// One dynamic call for a whole run, inside which the encoder is inlined.

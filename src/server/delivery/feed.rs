@@ -37,7 +37,6 @@ pub(super) struct Bookmark {
 /// What a reader has passed in one step.
 #[derive(Default)]
 pub(super) struct Passed {
-    pub(super) frames: usize,
     pub(super) position: Position,
     pub(super) ends_in_gap: bool,
     /// The end of the last frame, if the step ended inside it.
@@ -112,7 +111,6 @@ impl Feed {
                 (reached, passed.position, passed.ends_in_gap) = (frame.end, frame.position(), frame.is_gap);
                 passed.rest = (end < reached).then(|| (Rc::clone(&span.page), end..reached));
             }
-            passed.frames += (last + 1 - place.frame) as usize;
             place.passed += (reached - place.offset) as u64;
             bytes = end.saturating_sub(reached);
             (place.frame, place.offset) = (last + 1, reached);

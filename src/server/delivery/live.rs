@@ -68,7 +68,7 @@ impl Delivery {
 
     /// Returns whether there was one.
     fn encode_batch(&mut self, goal: Option<Timestamp>) -> bool {
-        let Self { topics, views, subscribers, tails, schedule, polls, encoded, .. } = self;
+        let Self { topics, views, subscribers, tails, schedule, polls, encoded, tally, .. } = self;
         let batch = match goal {
             Some(goal) => topics.reader.recv_until(goal, BATCH),
             None => Some(topics.reader.try_recv(BATCH)).filter(|batch| !batch.is_empty()),
@@ -95,6 +95,7 @@ impl Delivery {
                     1 => view.tail.encode(view.encoding, run),
                     _ => share(&mut spans, tails, view.encoding, run),
                 };
+                tally.deliveries += span.frames.len() * view.members as usize;
                 let place = view.feed.push(span, view.caught_up.len());
                 for key in view.caught_up.drain(..) {
                     let subscriber = &mut subscribers[key as usize];

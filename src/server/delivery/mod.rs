@@ -104,7 +104,7 @@ pub(crate) struct Delivery {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
-    /// Frames that have been handed to a connection.
+    /// Frames that have been queued, once for each connection.
     pub(crate) deliveries: usize,
     /// Connections with a subscription, and those of them that read from history.
     pub(crate) subscribers: usize,

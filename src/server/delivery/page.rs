@@ -89,7 +89,7 @@ impl Page {
         match run.events {
             Events::Messages(rank, messages) => encoding.0.run(run.origin, rank, messages, bytes, frames),
             Events::Gap(position, gap) => {
-                encoding.0.gap(run.origin, gap, bytes);
+                encoding.0.gap(run.origin, gap, position.timestamp, bytes);
                 frames.push(Frame { is_gap: true, ..Frame::new(position, bytes.len()) });
             }
         }

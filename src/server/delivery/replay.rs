@@ -3,7 +3,7 @@
 use super::cache::Stretch;
 use super::feed::Feed;
 use super::outbox::Piece;
-use super::page::{Page, Span};
+use super::page::{Frame, Page, Span};
 use super::position::Position;
 use super::run::{Events, for_each_run};
 use super::subscriber::{Replay, Source};
@@ -46,7 +46,7 @@ impl Delivery {
     pub(super) fn replay_with(&mut self, key: usize, reader: Reader) {
         let subscriber = &mut self.subscribers[key];
         let passed = self.views[subscriber.view].feed.bytes().wrapping_sub(subscriber.lag(&self.views) as u64);
-        let is_paused = subscriber.replay().is_some_and(|replay| replay.is_paused);
+        let (is_paused, resumed_at) = subscriber.replay().map_or((false, 0), |it| (it.is_paused, it.resumed_at));
         let (feed, end) = (Feed::default(), subscriber.progress.position());
         let replay = Replay {
             reader,
@@ -57,6 +57,7 @@ impl Delivery {
             feed,
             place: None,
             end,
+            resumed_at,
             passed,
         };
         self.set_source(key, Source::History(Box::new(replay)));
@@ -117,6 +118,8 @@ impl Delivery {
         (replay.is_stale, replay.end, replay.has_read) = (bytes >= REPLAY_BYTES / 2, position, end != End::Gap);
         replay.may_have_gap |= end == End::Gap;
         for span in spans.into_iter().filter(|span| !span.bytes.is_empty()) {
+            let is_old = |frame: &Frame| frame.position().timestamp <= replay.resumed_at;
+            self.tally.deliveries += span.page.frames()[span.frames.start as usize..].partition_point(is_old);
             let place = replay.feed.push(span, usize::from(replay.place.is_none()));
             replay.place.get_or_insert(place);
         }

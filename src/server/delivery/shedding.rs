@@ -2,12 +2,14 @@
 //! One is cut off only at a gap that its encoding cannot say, or past `max_lag`.
 
 use super::outbox::{DroppedFrame, Piece};
-use super::page::PAGE_BYTES;
+use super::page::Page;
 use super::position::Position;
 use super::subscriber::Source;
 use super::views::ViewId;
 use super::{Delivery, footprint};
 use std::cmp::Reverse;
+use std::ops::Range;
+use std::rc::Rc;
 
 /// A subscriber whose socket is full falls back once it is behind by this many bytes, in this many spans.
 /// The second spares those who are only a few large messages behind.
@@ -15,6 +17,8 @@ const MAX_LIVE_LAG: usize = 8 << 20;
 const MAX_LIVE_SPANS: usize = 32;
 /// Lags are looked at whenever this much has been encoded.
 const CHECK_EVERY: usize = 1 << 20;
+/// The end of a frame that is no longer than this is always worth copying.
+const SHORT_REST: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub(crate) enum Loss {
@@ -109,28 +113,40 @@ impl Delivery {
         }
     }
 
-    /// Lets go of the page in which a write has stopped. A short rest of the frame is copied. With `drops_long`, a
-    /// long one is left to be made again.
-    fn release_page(&mut self, key: usize, drops_long: bool) {
+    /// The end of a frame in which a write has stopped.
+    fn rest_of_frame(&self, key: usize) -> Option<(Position, &Rc<Page>, Range<usize>)> {
         let subscriber = &self.subscribers[key];
-        let (Some(position), Some(Piece::Shared(page, rest))) = (subscriber.mid_frame, subscriber.outbox.first())
-        else {
-            return;
-        };
-        let piece = if rest.len() <= PAGE_BYTES / 4 {
-            Piece::own(&mut page.bytes(rest.clone()).to_vec())
-        } else {
-            let Some(Ok(mut reader)) = drops_long.then(|| self.reader_from(key, |_| position.previous())) else {
-                return;
-            };
-            if reader.resume_cursor() != Some(position.timestamp - 1) {
-                return;
-            }
-            let encoding = self.views[subscriber.view].encoding;
-            Piece::Dropped(Box::new(DroppedFrame { reader, encoding, position, len: rest.len() }))
-        };
+        let Some(Piece::Shared(page, rest)) = subscriber.outbox.first() else { return None };
+        Some((subscriber.mid_frame?, page, rest.clone()))
+    }
+
+    fn replace_rest_of_frame(&mut self, key: usize, piece: Piece) {
         self.subscribers[key].outbox.replace_first(piece);
         self.subscribers[key].mid_frame = None;
+    }
+
+    /// Lets go of its page, if copies for all who hold that would take less.
+    fn copy_rest_of_frame(&mut self, key: usize) {
+        if let Some((_, page, rest)) = self.rest_of_frame(key)
+            && (rest.len() <= SHORT_REST || rest.len() * Rc::strong_count(page) < page.len())
+        {
+            let copy = Piece::own(&mut page.bytes(rest).to_vec());
+            self.replace_rest_of_frame(key, copy);
+        }
+    }
+
+    /// Leaves it to be made again from history. Returns false if that cannot be. It is the last resort before
+    /// closing: if history then loses the message, the subscriber cannot be told in the middle of its frame.
+    pub(crate) fn drop_rest_of_frame(&mut self, key: usize) -> bool {
+        let Some((position, _, rest)) = self.rest_of_frame(key) else { return false };
+        let Ok(mut reader) = self.reader_from(key, |_| position.previous()) else { return false };
+        let (is_there, encoding) =
+            (reader.resume_cursor() == Some(position.timestamp - 1), self.views[self.subscribers[key].view].encoding);
+        if is_there {
+            let dropped = DroppedFrame { reader, encoding, position, len: rest.len() };
+            self.replace_rest_of_frame(key, Piece::Dropped(Box::new(dropped)));
+        }
+        is_there
     }
 
     /// Brings the footprint down to `goal`, as far as history has what is dropped. Stalled subscribers go first.
@@ -139,19 +155,16 @@ impl Delivery {
         let holds_some = |&key: &usize| self.frame_memory(key) > 0 || self.subscribers[key].mid_frame.is_some();
         let mut keys = Vec::from_iter((0..self.subscribers.len()).filter(holds_some));
         keys.sort_by_cached_key(|&key| Reverse((self.subscribers[key].is_blocked, self.frame_memory(key))));
-        // Long rests go last: if history then loses the message, nobody can be told in the middle of its frame.
-        for drops_long in [false, true] {
-            for &key in keys.iter().take_while(|_| footprint() > goal) {
-                self.drop_frames_that_history_has(key);
-                self.release_page(key, drops_long);
-            }
+        for key in keys.into_iter().take_while(|_| footprint() > goal) {
+            self.drop_frames_that_history_has(key);
+            self.copy_rest_of_frame(key);
         }
     }
 
     /// Drops a connection's frames although history may lack them. It then meets a gap when it reads on.
     pub(crate) fn drop_frames(&mut self, key: usize) {
         self.fall_back(key);
-        self.release_page(key, false);
+        self.copy_rest_of_frame(key);
     }
 
     /// Bytes of a connection's frames that are not committed.

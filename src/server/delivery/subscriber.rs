@@ -4,7 +4,7 @@ use super::feed::{Bookmark, Feed};
 use super::outbox::Outbox;
 use super::position::{Position, Progress};
 use super::views::{ViewId, Views};
-use crate::Reader;
+use crate::{Reader, Timestamp};
 
 #[derive(Default)]
 pub(super) struct Subscriber {
@@ -51,6 +51,8 @@ pub(super) struct Replay {
     pub(super) feed: Feed,
     pub(super) place: Option<Bookmark>,
     pub(super) end: Position,
+    /// When it last subscribed from a cursor. Later messages count as deliveries when they reach the view's feed.
+    pub(super) resumed_at: Timestamp,
     /// How much of what the view's feed has ever had counts as sent.
     pub(super) passed: u64,
 }

@@ -19,7 +19,7 @@ impl Delivery {
         topics: &mut [(Topic<'_>, Timestamp)],
         encoding: Encoding,
     ) -> Result<()> {
-        let mut tokens = SmallVec::<[Token; 1]>::new();
+        let mut tokens = SmallVec::<Token, 1>::new();
         let mut outcome =
             topics.iter().try_for_each(|&(topic, _)| self.topics.hold(topic).map(|held| tokens.push(held.0)));
         let now = self.now();
@@ -65,6 +65,9 @@ impl Delivery {
             let followed = followed.inspect_err(|_| self.drop_view_if_empty(key))?;
             let Some(replay) = self.subscribers[key].replay() else { return Ok(()) };
             (replay.may_have_gap, replay.has_read) = (true, false);
+            if *since != NOW {
+                replay.resumed_at = now;
+            }
             if *since == OLDEST {
                 // Cursor 0 is a gap only while the engine remembers the channel, so it is no good for coming back with.
                 start = replay.reader.cursor(followed).map_or(1, |cursor| cursor.min(now));
@@ -119,7 +122,7 @@ impl Delivery {
             self.set_source(key, Source::None);
             let subscriber = &mut self.subscribers[key];
             (subscriber.progress, subscriber.mid_frame) = (Progress::default(), None);
-            let tokens = SmallVec::<[Token; 1]>::from_iter(self.views[subscriber.view].tokens());
+            let tokens = SmallVec::<Token, 1>::from_iter(self.views[subscriber.view].tokens());
             self.views.leave(subscriber.view, &mut self.topics);
             tokens.into_iter().for_each(|token| self.topics.release(token));
         }

@@ -1,1 +1,189 @@
+//! Seeded histories of subscribing, stalling and dropping frames, held against the list of what was pushed.
 
+use super::*;
+use crate::{Config, Message, NOW, Origin, Timestamp, glob_matches};
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+
+const CHANNELS: [&str; 3] = ["a", "ab", "b"];
+const TOPICS: [&str; 5] = ["a", "ab", "b", "a*", "*b"];
+const CLIENTS: usize = 6;
+
+/// A line of the topic, the timestamp and the payload, with this byte between them.
+struct Lines(u8);
+
+static LINES: Lines = Lines(b' ');
+
+impl Encoder for Lines {
+    fn message(&self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
+        let timestamp = message.timestamp.to_string();
+        to.extend([origin.pattern.unwrap_or(origin.channel), timestamp.as_bytes(), message.data].join(&self.0));
+        to.push(b'\n');
+    }
+}
+
+fn topic(name: &str) -> Topic<'_> {
+    if name.contains('*') { Topic::pattern(name) } else { name.into() }
+}
+
+struct World {
+    engine: Engine,
+    delivery: Delivery,
+    random: fastrand::Rng,
+    /// Each message's channel and length.
+    pushed: BTreeMap<Timestamp, (&'static str, usize)>,
+    received: [Vec<u8>; CLIENTS],
+}
+
+impl World {
+    fn reply(&mut self, key: usize, line: String) {
+        self.delivery.reply(key, &mut (line + "\n").into_bytes());
+    }
+
+    /// The socket takes up to `room` bytes.
+    fn write(&mut self, key: usize, room: usize) {
+        let take = |slices: &[IoSlice<'_>]| {
+            let offered = Vec::from_iter(slices.iter().map(|slice| &slice[..])).concat();
+            self.received[key].extend_from_slice(&offered[..room.min(offered.len())]);
+            (room > 0).then(|| room.min(offered.len())).ok_or(io::ErrorKind::WouldBlock.into())
+        };
+        self.delivery.write(key, take).unwrap();
+    }
+
+    fn step(&mut self) {
+        let (key, name) = (self.random.usize(..CLIENTS), TOPICS[self.random.usize(..TOPICS.len())]);
+        match self.random.u8(..20) {
+            0..5 => {
+                let (channel, is_large) = (CHANNELS[self.random.usize(..3)], self.random.u8(..8) == 0);
+                for _ in 0..self.random.usize(1..4) {
+                    let len = self.random.usize(..if is_large { 100_000 } else { 3000 });
+                    self.pushed.insert(self.engine.push(channel, vec![b'x'; len]).unwrap(), (channel, len));
+                }
+            }
+            5 | 6 if !self.delivery.is_subscribed_to(key, topic(name)) => {
+                let earlier = self.pushed.keys().nth(self.random.usize(..=2 * self.pushed.len()));
+                let mut topics = [(topic(name), earlier.copied().unwrap_or(NOW))];
+                self.delivery.subscribe(key, &mut topics, Encoding::of(&LINES)).unwrap();
+                self.reply(key, format!("subscribed {} {name}", topics[0].1));
+            }
+            5..8 => {
+                self.delivery.unsubscribe(key, topic(name));
+                self.reply(key, format!("unsubscribed 0 {name}"));
+            }
+            8 => {
+                self.delivery.catch_up();
+                self.delivery.commit(key).inspect(|cursor| self.reply(key, format!("cursor {cursor} ")));
+            }
+            9 => self.delivery.release_memory(0),
+            10 if self.random.bool() => self.delivery.drop_frames(key),
+            10 => _ = self.delivery.drop_rest_of_frame(key),
+            11 | 12 => _ = self.delivery.encode(self.random.usize(1..200_000)),
+            13 => self.write(key, 0),
+            _ => {
+                let room = if self.random.bool() { usize::MAX } else { self.random.usize(1..70_000) };
+                self.delivery.unblock(key);
+                self.write(key, room);
+            }
+        }
+    }
+
+    /// The first message of a topic that is after `cursor`.
+    fn next(&self, name: &str, cursor: Timestamp) -> Option<(Timestamp, usize)> {
+        let mut later = self.pushed.range(cursor + 1..);
+        later.find(|(_, (channel, _))| glob_matches(name.as_bytes(), channel.as_bytes())).map(|it| (*it.0, it.1.1))
+    }
+
+    fn check(&self, key: usize, context: &str) {
+        let mut cursors = BTreeMap::new();
+        let assert_sent = |cursors: &BTreeMap<&str, Timestamp>, until: Timestamp| {
+            for (name, &cursor) in cursors {
+                let next = self.next(name, cursor);
+                assert!(next.is_none_or(|next| next.0 > until), "{context}: {name} lacks {next:?} at {until}");
+            }
+        };
+        for line in str::from_utf8(&self.received[key]).unwrap().lines() {
+            let [first, number, rest] = Vec::from_iter(line.splitn(3, ' '))[..] else {
+                panic!("{context}: {line:.99}")
+            };
+            let number: Timestamp = number.parse().unwrap();
+            match first {
+                "subscribed" => _ = cursors.insert(rest, number),
+                "unsubscribed" => _ = cursors.remove(rest),
+                "cursor" => {
+                    assert_sent(&cursors, number);
+                    assert!(cursors.values().all(|&own| own <= number), "{context}: {cursors:?} is past {number}");
+                }
+                name => {
+                    let expected = cursors.get(name).and_then(|&cursor| self.next(name, cursor));
+                    assert_eq!(Some((number, rest.len())), expected, "{context}: {name}");
+                    assert_sent(&cursors, number - 1);
+                    cursors.insert(name, number);
+                }
+            }
+        }
+        assert_sent(&cursors, NOW);
+    }
+}
+
+#[test]
+fn every_subscriber_gets_each_message_once_and_in_order_whatever_is_dropped() {
+    let mut has_shared_pages = false;
+    for seed in 0..150 {
+        let (engine, mut random) = (Engine::new(Config::default()).unwrap(), fastrand::Rng::with_seed(seed));
+        let limits = Limits { burst: if random.bool() { 1 } else { 8 << 20 }, cache: 1 << 20, max_lag: None };
+        let mut delivery = Delivery::new(&engine, limits);
+        (0..CLIENTS).for_each(|key| delivery.add(key));
+        let mut world = World { engine, delivery, random, pushed: BTreeMap::new(), received: Default::default() };
+        for _ in 0..500 {
+            world.step();
+            has_shared_pages |= world.delivery.due().is_some();
+        }
+        (0..CLIENTS).for_each(|key| world.delivery.unblock(key));
+        while !world.delivery.catch_up() {}
+        while let Some((key, _)) = world.delivery.next_turn() {
+            world.write(key, usize::MAX);
+        }
+        assert_eq!(world.delivery.tally().behind, 0, "seed {seed}");
+        for key in 0..CLIENTS {
+            world.check(key, &format!("seed {seed}, client {key}"));
+            world.delivery.remove(key);
+        }
+        world.delivery.release_memory(0);
+        assert_eq!(
+            (footprint(), world.delivery.tally().subscribers, world.engine.patterns()),
+            (0, 0, 0),
+            "seed {seed}"
+        );
+    }
+    assert!(has_shared_pages);
+}
+
+#[test]
+fn stalled_subscribers_hold_nothing_once_memory_is_short_even_in_the_middle_of_a_large_frame() {
+    let engine = Engine::new(Config::default()).unwrap();
+    let delivery = Delivery::new(&engine, Limits { burst: 8 << 20, cache: 0, max_lag: None });
+    let random = fastrand::Rng::with_seed(0);
+    let mut world = World { engine, delivery, random, pushed: BTreeMap::new(), received: Default::default() };
+    for (key, channel) in CHANNELS.into_iter().enumerate() {
+        world.delivery.add(key);
+        let mut topics = [(topic(channel), NOW)];
+        world.delivery.subscribe(key, &mut topics, Encoding::of(&LINES)).unwrap();
+        world.reply(key, format!("subscribed {} {channel}", topics[0].1));
+        for _ in 0..2 {
+            world.pushed.insert(world.engine.push(channel, vec![b'x'; 1 << 20]).unwrap(), (channel, 1 << 20));
+        }
+        world.delivery.catch_up();
+        [1000, 0].into_iter().for_each(|room| world.write(key, room));
+    }
+    assert!(footprint() > 6 << 20, "{}", footprint());
+    assert_eq!([0, 1, 2].map(|key| world.delivery.drop_rest_of_frame(key)), [true; 3]);
+    world.delivery.release_memory(0);
+    assert!(footprint() < 1000, "{}", footprint());
+    for (key, channel) in CHANNELS.into_iter().enumerate() {
+        world.delivery.unblock(key);
+        while !world.delivery.is_drained(key) {
+            world.write(key, usize::MAX);
+        }
+        world.check(key, channel);
+    }
+}

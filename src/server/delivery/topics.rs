@@ -15,7 +15,7 @@ pub(super) struct Topics {
 /// Who wants one topic.
 #[derive(Default)]
 pub(super) struct Demand {
-    pub(super) views: SmallVec<[ViewId; 4]>,
+    pub(super) views: SmallVec<ViewId, 4>,
     /// Subscribers and long polls.
     holders: u32,
     pub(super) polls: u32,

@@ -145,10 +145,9 @@ impl Delivery {
             }
             Source::None | Source::CaughtUp(_) => return,
         };
-        self.tally.deliveries += passed.frames;
         if let Some((page, range)) = passed.rest {
             subscriber.outbox.push(Piece::Shared(page, range));
-            subscriber.mid_frame = Some(passed.position).filter(|_| !passed.ends_in_gap);
+            subscriber.mid_frame = (!passed.ends_in_gap).then_some(passed.position);
         }
         if let (true, Some(replay)) = (passed.is_at_end, subscriber.replay()) {
             (replay.place, passed.position) = (None, replay.end);

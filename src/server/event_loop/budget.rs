@@ -120,8 +120,8 @@ impl EventLoop {
         for (_, key, is_frames) in weights {
             match self.connections.contains(key) && self.budget.used() > goal {
                 true if is_frames => self.delivery.drop_frames(key),
-                true => self.shed(key),
-                false => {}
+                true if !self.delivery.drop_rest_of_frame(key) => self.shed(key),
+                _ => {}
             }
         }
     }

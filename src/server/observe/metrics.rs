@@ -67,7 +67,7 @@ impl Metrics {
         vec![
             ("uptime_seconds", "Time since the server started", self.started.elapsed().as_secs()),
             ("messages_published_total", "Messages published", stats.pushed),
-            ("messages_delivered_total", "Messages sent to subscribers, once for each", sum(|of| &of.deliveries)),
+            ("messages_delivered_total", "Messages queued for subscribers, once for each", sum(|of| &of.deliveries)),
             ("messages_expired_total", "Messages freed for their age", stats.expired),
             ("messages_evicted_total", "Messages freed to stay within max-memory", stats.evicted),
             ("gaps_total", "Gap notices that the engine gave", stats.gaps),

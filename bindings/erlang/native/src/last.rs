@@ -24,7 +24,7 @@ pub(crate) struct OwnedName(Namespace, ShortBytes);
 
 impl OwnedName {
     pub(crate) fn new(name: Name<'_>) -> Self {
-        Self(name.namespace, ShortBytes::from_slice(name.bytes))
+        Self(name.namespace, ShortBytes::from(name.bytes))
     }
 
     pub(crate) fn get(&self) -> Name<'_> {
@@ -81,7 +81,7 @@ impl Last {
                     }
                     Err(taken) => taken.current,
                 });
-            match last.fetch_update(SeqCst, SeqCst, next) {
+            match last.try_update(SeqCst, SeqCst, next) {
                 Ok(FORGOTTEN) | Err(FORGOTTEN) => self.remove_forgotten(name),
                 result => return result.is_ok(),
             }

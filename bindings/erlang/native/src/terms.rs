@@ -29,7 +29,7 @@ pub(crate) fn heavy() -> Error {
 }
 
 /// Most names need no allocation.
-pub(crate) type ShortBytes = smallvec::SmallVec<[u8; 32]>;
+pub(crate) type ShortBytes = smallvec::SmallVec<u8, 32>;
 
 /// A binary, a short string, or `{Binary}` for any other term.
 pub(crate) enum Channel<'a> {
@@ -54,7 +54,7 @@ impl<'a> Decoder<'a> for Channel<'a> {
             for character in characters? {
                 match char::from_u32(character.decode()?) {
                     Some(ascii @ '\0'..='\x7f') => text.push(ascii as u8),
-                    Some(other) => text.extend_from_slice(other.encode_utf8(&mut [0; 4]).as_bytes()),
+                    Some(other) => text.extend(other.encode_utf8(&mut [0; 4]).as_bytes()),
                     None => return Err(Error::BadArg),
                 }
             }

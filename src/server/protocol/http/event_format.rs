@@ -32,7 +32,7 @@ pub(super) enum Shape {
     Plain,
     /// An event's data is an object that names the channel.
     Json,
-    /// The same, for several topics. A gap's cursor holds only for its own topic, so a gap has no id.
+    /// The same, for several topics. A gap's id is the cursor before it, as its own holds only for its topic.
     Merged,
 }
 
@@ -49,7 +49,7 @@ impl Encoder for EventFormat {
     fn message(&self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
         let Message { timestamp, data, .. } = message;
         match self.shape {
-            Shape::Plain if swells(data) => self.gap(origin, Gap { timestamp, missed: Some(1) }, to),
+            Shape::Plain if swells(data) => self.gap(origin, Gap { timestamp, missed: Some(1) }, timestamp, to),
             Shape::Plain => self
                 .event(to, data.len() + PLAIN_BYTES, Some(timestamp), |to| lines(to, &String::from_utf8_lossy(data))),
             Shape::Json | Shape::Merged => {
@@ -67,8 +67,8 @@ impl Encoder for EventFormat {
         true
     }
 
-    fn gap(&self, origin: Origin<'_>, gap: Gap, to: &mut Vec<u8>) {
-        self.event(to, OBJECT_BYTES, (self.shape != Shape::Merged).then_some(gap.timestamp), |to| {
+    fn gap(&self, origin: Origin<'_>, gap: Gap, before: Timestamp, to: &mut Vec<u8>) {
+        self.event(to, OBJECT_BYTES, Some(if self.shape == Shape::Merged { before } else { gap.timestamp }), |to| {
             to.extend_from_slice(b"event: gap\ndata: {");
             json::origin(to, origin);
             json::gap(to, gap);

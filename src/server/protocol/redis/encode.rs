@@ -115,7 +115,7 @@ impl Encoder for Dialect {
         self.gaps
     }
 
-    fn gap(&self, origin: Origin<'_>, gap: Gap, to: &mut Vec<u8>) {
+    fn gap(&self, origin: Origin<'_>, gap: Gap, _: Timestamp, to: &mut Vec<u8>) {
         self.push(to, 4);
         bulk(to, if origin.pattern.is_some() { "pgap" } else { "gap" });
         bulk(to, origin.pattern.unwrap_or(origin.channel));

@@ -79,7 +79,7 @@ impl Encoder for Events {
         true
     }
 
-    fn gap(&self, origin: Origin<'_>, gap: Gap, to: &mut Vec<u8>) {
+    fn gap(&self, origin: Origin<'_>, gap: Gap, _: Timestamp, to: &mut Vec<u8>) {
         object(to, "gap", None, |to| {
             json::origin(to, origin);
             json::gap(to, gap);
