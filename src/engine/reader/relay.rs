@@ -26,6 +26,10 @@ impl Reader {
         self.subscribe_on(topic, since, Terms { weight: 0, reach, rank: Some(other.rank(token)) })
     }
 
+    pub(crate) fn pattern_tokens(&self) -> Vec<Token> {
+        self.patterns.values().copied().collect()
+    }
+
     /// Orders the events of one message. It is 0 for a channel, and above that for a pattern.
     #[inline]
     pub(crate) fn rank(&self, token: Token) -> u32 {

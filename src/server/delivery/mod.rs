@@ -24,10 +24,12 @@
 //! unsent, unless they are *committed* first, which moves them into the outbox. Committed frames cannot be
 //! dropped any more, so only a few are. For more, the reply's request waits until they have been written.
 
+mod backlog;
 mod cache;
 mod encoding;
 mod feed;
 mod footprint;
+mod history;
 mod live;
 mod outbox;
 mod page;
@@ -67,7 +69,7 @@ use topics::Topics;
 use views::Views;
 
 pub(crate) struct Limits {
-    /// The most bytes that are encoded in one call.
+    /// The most bytes that are encoded in one call, and about the most that are committed for one connection.
     pub(crate) burst: usize,
     /// The most bytes of pages that are kept for replays.
     pub(crate) cache: usize,

@@ -2,15 +2,17 @@
 
 use super::encoding::Encoding;
 use super::footprint::Charge;
+use super::history::History;
 use super::page::{PAGE_BYTES, Page};
 use super::position::Position;
-use crate::Reader;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
 /// An empty outbox keeps room for this many pieces.
 const KEPT_ROOM: usize = 4;
+/// A piece that is no longer than this is always worth copying.
+const SHORT_PIECE: usize = 4096;
 
 pub(super) enum Piece {
     /// Bytes that others may share.
@@ -25,7 +27,7 @@ pub(super) enum Piece {
 
 pub(super) struct DroppedFrame {
     /// Its next message is the frame's.
-    pub(super) reader: Reader,
+    pub(super) history: History,
     pub(super) encoding: Encoding,
     pub(super) position: Position,
     /// Bytes that are left to send.
@@ -119,6 +121,18 @@ impl Outbox {
             None => reply.clear(),
         }
         self.pass(0);
+    }
+
+    /// Copies the pieces that keep a much larger page, even if all who hold that page do the same.
+    pub(super) fn compact(&mut self) {
+        for piece in &mut self.pieces {
+            if let Piece::Shared(page, range) = piece
+                && (range.len() <= SHORT_PIECE || range.len() * Rc::strong_count(page) < page.len())
+            {
+                let copy = Piece::own(&mut page.bytes(range.clone()).to_vec());
+                *piece = copy;
+            }
+        }
     }
 
     /// Its bytes, with `None` for the first piece that cannot be sent yet.

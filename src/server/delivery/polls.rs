@@ -83,7 +83,7 @@ impl Delivery {
     /// Has a connection wait for what `topic` gets after `since`, the cursor of an empty poll that it has just made.
     /// Returns whether the loop did not follow the topic until now. Then the caller must poll again.
     pub(crate) fn begin_poll(&mut self, key: usize, topic: Topic<'_>, since: Timestamp) -> Result<bool> {
-        let (token, is_new) = self.topics.hold(topic)?;
+        let (token, is_new) = self.topics.acquire(topic)?;
         self.topics.announce(token, 0);
         self.topics.demand[token.0].polls += 1;
         self.polls.tokens.insert(key, token);

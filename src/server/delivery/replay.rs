@@ -2,64 +2,34 @@
 
 use super::cache::Stretch;
 use super::feed::Feed;
+use super::history::{End, History};
 use super::outbox::Piece;
 use super::page::{Frame, Page, Span};
 use super::position::Position;
-use super::run::{Events, for_each_run};
-use super::subscriber::{Replay, Source};
+use super::subscriber::{Replay, Source, Subscriber};
 use super::{Delivery, Loss};
-use crate::{Reader, Result, Timestamp, Token};
+use crate::{Result, Timestamp};
 use std::rc::Rc;
 
 /// A subscriber gets about this much for one write.
-const REPLAY_BYTES: usize = 128 << 10;
-/// The first batch of a page is short, in case its messages are large.
-const FIRST_BATCH: usize = 16;
-
-/// Why a page ends.
-#[derive(PartialEq, Eq)]
-enum End {
-    Full,
-    Goal,
-    Gap,
-    /// At a gap that the encoding cannot say.
-    Loss,
-}
+pub(super) const REPLAY_BYTES: usize = 128 << 10;
 
 impl Delivery {
-    /// A reader of a subscriber's topics, each from where `start` says, whatever the age of their messages.
-    pub(super) fn reader_from(&self, key: usize, start: impl Fn(Token) -> Position) -> Result<Reader> {
-        let (own, view) = (&self.topics.reader, &self.views[self.subscribers[key].view]);
-        let mut reader = own.engine().reader();
-        for token in view.tokens() {
-            reader.go_on_like(own, token, start(token).cursor_for(own.rank(token)))?;
-        }
-        Ok(reader)
+    /// A reader of a subscriber's topics, each from where it has been sent, but no earlier than `from`.
+    pub(super) fn history_for(&self, key: usize, from: Position) -> Result<History> {
+        let subscriber = &self.subscribers[key];
+        let tokens = self.views[subscriber.view].tokens();
+        History::new(&self.topics, tokens.map(|token| (token, subscriber.progress.of(token).max(from))))
     }
 
-    /// A reader that goes on after what a subscriber has been sent.
-    pub(super) fn reader_for(&self, key: usize) -> Result<Reader> {
-        self.reader_from(key, |token| self.subscribers[key].progress.of(token))
-    }
-
-    /// Drops a subscriber's unsent frames, and has it go on with `reader`, from `reader_for`.
-    pub(super) fn replay_with(&mut self, key: usize, reader: Reader) {
+    /// Drops a subscriber's unsent frames, and has it go on with `history`, which is from where it has been sent.
+    pub(super) fn replay_with(&mut self, key: usize, mut history: History) {
         let subscriber = &mut self.subscribers[key];
+        history.park(&mut self.topics, |token| subscriber.progress.of(token));
         let passed = self.views[subscriber.view].feed.bytes().wrapping_sub(subscriber.lag(&self.views) as u64);
-        let (is_paused, resumed_at) = subscriber.replay().map_or((false, 0), |it| (it.is_paused, it.resumed_at));
+        let resumed_at = subscriber.replay().map_or(0, |replay| replay.resumed_at);
         let (feed, end) = (Feed::default(), subscriber.progress.position());
-        let replay = Replay {
-            reader,
-            is_stale: false,
-            may_have_gap: true,
-            has_read: false,
-            is_paused,
-            feed,
-            place: None,
-            end,
-            resumed_at,
-            passed,
-        };
+        let replay = Replay { history, is_stale: false, has_read: false, feed, place: None, end, resumed_at, passed };
         self.set_source(key, Source::History(Box::new(replay)));
         self.reschedule(key);
     }
@@ -74,16 +44,15 @@ impl Delivery {
             Source::None => return,
             _ => {}
         }
-        match self.reader_for(key) {
-            Ok(reader) => self.replay_with(key, reader),
+        match self.history_for(key, Position::default()) {
+            Ok(history) => self.replay_with(key, history),
             Err(_) => self.cut_off(key, Loss::Evicted),
         }
     }
 
-    /// Holds a replay back, or lets it go on.
-    pub(crate) fn pause_replay(&mut self, key: usize, is_paused: bool) {
-        if let Some(replay) = self.subscribers[key].replay() {
-            replay.is_paused = is_paused;
+    /// Says whether more subscriptions are coming, which must be replayed together. A replay waits for them.
+    pub(crate) fn expect_more(&mut self, key: usize, expects_more: bool) {
+        if std::mem::replace(&mut self.subscribers[key].expects_more, expects_more) {
             self.reschedule(key);
         }
     }
@@ -109,14 +78,14 @@ impl Delivery {
             let goal = self.cached(key, position).map_or(self.position, |next| next.from.min(self.position));
             // A stretch may begin inside a timestamp, and then this one must get past that.
             let goal = goal.timestamp.min(self.position.cursor());
-            let Ok(page) = self.read_page(key, position == start, &mut position, goal, &mut end) else {
+            let Ok((page, why)) = self.read_page(key, &mut position, goal) else {
                 return self.cut_off(key, Loss::Evicted);
             };
             spans.push(Span::whole(page));
+            end = why;
         }
-        let Some(replay) = self.subscribers[key].replay() else { return };
+        let Subscriber { source: Source::History(replay), progress, .. } = &mut self.subscribers[key] else { return };
         (replay.is_stale, replay.end, replay.has_read) = (bytes >= REPLAY_BYTES / 2, position, end != End::Gap);
-        replay.may_have_gap |= end == End::Gap;
         for span in spans.into_iter().filter(|span| !span.bytes.is_empty()) {
             let is_old = |frame: &Frame| frame.position().timestamp <= replay.resumed_at;
             self.tally.deliveries += span.page.frames()[span.frames.start as usize..].partition_point(is_old);
@@ -124,7 +93,10 @@ impl Delivery {
             replay.place.get_or_insert(place);
         }
         if replay.place.is_none() {
-            self.subscribers[key].progress.advance(position);
+            progress.advance(position);
+        }
+        if end != End::Goal {
+            replay.history.park(&mut self.topics, |token| progress.of(token));
         }
         if matches!(end, End::Gap | End::Loss) {
             // Another reader might not find the same gap.
@@ -144,49 +116,28 @@ impl Delivery {
 
     fn cached(&mut self, key: usize, position: Position) -> Option<Stretch> {
         let stretch = self.cache.next(self.shared_version(key)?, position)?;
-        let replay = self.subscribers[key].replay()?;
-        replay.may_have_gap = replay.may_have_gap && replay.reader.resume_cursor().is_none();
-        (!replay.may_have_gap).then(|| stretch.clone())
+        (!self.subscribers[key].replay()?.history.may_have_gap()).then(|| stretch.clone())
     }
 
     /// Encodes a page from `position` on, with nothing after `goal`, and moves `position` past it.
-    /// `is_next` says that the subscriber has been sent all before `position`.
-    fn read_page(
-        &mut self,
-        key: usize,
-        is_next: bool,
-        position: &mut Position,
-        goal: Timestamp,
-        end: &mut End,
-    ) -> Result<Rc<Page>> {
-        let (from, progress) = (*position, &self.subscribers[key].progress);
-        let is_stale = matches!(&self.subscribers[key].source, Source::History(replay) if replay.is_stale || !is_next);
-        let fresh = is_stale.then(|| self.reader_from(key, |token| progress.of(token).max(from))).transpose()?;
-        let (page, encoding) = (Page::new(Vec::new()), self.views[self.subscribers[key].view].encoding);
-        let Some(Replay { reader, .. }) = self.subscribers[key].replay() else { return Ok(page) };
-        fresh.into_iter().for_each(|fresh| *reader = fresh);
-        while *end == End::Full && page.len() < REPLAY_BYTES {
-            let frames = page.frames().len();
-            let limit = if frames == 0 { FIRST_BATCH } else { 1 + frames * (REPLAY_BYTES - page.len()) / page.len() };
-            let Some(batch) = reader.recv_until(goal, limit) else {
-                (*position, *end) = (Position::after(goal).max(*position), End::Goal);
-                break;
-            };
-            for_each_run(&batch, position, |_, _, run| {
-                if matches!(run.events, Events::Gap(..)) {
-                    *end = if encoding.0.can_say_gap() { End::Gap } else { End::Loss };
-                }
-                if *end != End::Loss {
-                    Rc::clone(&page).encode(encoding, run);
-                }
-            });
-        }
-        reader.release();
-        let is_whole = matches!(end, End::Full | End::Goal) && page.len() > 0;
-        if let Some(version) = self.shared_version(key).filter(|_| is_whole) {
+    fn read_page(&mut self, key: usize, position: &mut Position, goal: Timestamp) -> Result<(Rc<Page>, End)> {
+        let (from, page, subscriber) = (*position, Page::new(Vec::new()), &mut self.subscribers[key]);
+        let (encoding, has_skipped) = (self.views[subscriber.view].encoding, from != subscriber.progress.position());
+        let is_stale = has_skipped || subscriber.replay().is_some_and(|replay| replay.is_stale);
+        let fresh = is_stale.then(|| self.history_for(key, from)).transpose()?;
+        let version = self.shared_version(key);
+        let Subscriber { source: Source::History(replay), progress, .. } = &mut self.subscribers[key] else {
+            return Ok((page, End::Full));
+        };
+        let history = &mut replay.history;
+        fresh.into_iter().for_each(|fresh| *history = fresh);
+        history.unpark(&self.topics, |token| progress.of(token))?;
+        let end = history.read((&page, encoding), REPLAY_BYTES, position, goal);
+        if let Some(version) = version.filter(|_| end != End::Loss && history.is_complete_from(from) && page.len() > 0)
+        {
             self.cache.insert(version, Stretch { page: Rc::clone(&page), from, to: *position });
         }
-        Ok(page)
+        Ok((page, end))
     }
 
     /// Lets a subscriber that has been sent all that the feeds have had go on with them.
@@ -194,7 +145,7 @@ impl Delivery {
         let subscriber = &self.subscribers[key];
         let has_arrived = subscriber.progress.position() == self.position && subscriber.progress.is_even();
         let Source::History(replay) = &subscriber.source else { return };
-        if has_arrived && replay.place.is_none() && replay.has_read && !replay.is_paused {
+        if has_arrived && replay.place.is_none() && replay.has_read && !subscriber.expects_more {
             self.rejoin(key);
         }
     }
@@ -204,12 +155,8 @@ impl Delivery {
         let outbox = &mut self.subscribers[key].outbox;
         let Some(Piece::Dropped(dropped)) = outbox.first_mut() else { return };
         let page = Page::new(Vec::new());
-        if let Some(batch) = dropped.reader.recv_until(dropped.position.timestamp, 1) {
-            for_each_run(&batch, &mut Position::default(), |_, _, run| {
-                _ = Rc::clone(&page).encode(dropped.encoding, run)
-            });
-        }
-        let is_there = page.frames().first().is_some_and(|frame| frame.position() == dropped.position);
+        dropped.history.read((&page, dropped.encoding), 1, &mut Position::default(), dropped.position.timestamp);
+        let is_there = page.frames().first().is_some_and(|frame| frame.position() == dropped.position && !frame.is_gap);
         if is_there {
             let rest = page.len() - dropped.len..page.len();
             outbox.replace_first(Piece::Shared(page, rest));

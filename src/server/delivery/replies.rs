@@ -3,12 +3,10 @@
 use super::outbox::Piece;
 use super::page::PAGE_BYTES;
 use super::position::Position;
+use super::replay::REPLAY_BYTES;
 use super::subscriber::Source;
 use super::{Body, Delivery};
 use crate::Timestamp;
-
-/// The most that an outbox grows to so that a reply can follow the messages, while the socket takes more.
-const MAX_COMMITTED: usize = 8 << 20;
 
 impl Delivery {
     /// Adds `reply`, which it empties, to a connection's outbox.
@@ -61,7 +59,7 @@ impl Delivery {
     /// Returns the cursor that the connection has then come to, for all of its topics.
     pub(crate) fn commit(&mut self, key: usize) -> Option<Timestamp> {
         let subscriber = &self.subscribers[key];
-        let most = if subscriber.is_blocked { PAGE_BYTES } else { MAX_COMMITTED };
+        let most = self.limits.burst.min(if subscriber.is_blocked { PAGE_BYTES } else { usize::MAX });
         match subscriber.source {
             Source::Live(_) if subscriber.outbox.bytes() + subscriber.lag(&self.views) <= most => {
                 self.commit_frames(key)
@@ -69,7 +67,22 @@ impl Delivery {
             Source::Live(_) | Source::History(_) => return None,
             Source::None | Source::CaughtUp(_) => {}
         }
-        Some(self.position.cursor())
+        // Between the frames of one message, no cursor is exact.
+        self.has_encoded(self.position.timestamp).then_some(self.position.timestamp)
+    }
+
+    /// Commits a share of a subscriber's frames, however far behind it is. A connection that always has a reply
+    /// pending would otherwise never get to them.
+    pub(crate) fn commit_some(&mut self, key: usize) {
+        let subscriber = &mut self.subscribers[key];
+        if subscriber.is_blocked || subscriber.expects_more || subscriber.outbox.bytes() > REPLAY_BYTES {
+            return;
+        }
+        if subscriber.replay().is_some_and(|replay| replay.place.is_none()) {
+            self.continue_replay(key);
+        }
+        self.settle(key);
+        self.try_to_go_live(key);
     }
 
     /// Whether all of a connection's messages up to `cursor` come before its next reply.

@@ -8,6 +8,8 @@
 use std::collections::VecDeque;
 
 const END: u32 = u32::MAX;
+/// A round waits for so many writes to one connection, so that a long replay does not slow publishers for long.
+const MAX_WRITES: u32 = 128;
 
 #[derive(Default)]
 pub(super) struct Schedule {
@@ -28,6 +30,8 @@ struct Entry {
     next: u32,
     /// If it is waiting: the round in which it began to. The rounds after that wait for it.
     since: Option<u64>,
+    /// A round, and how often that has waited for it again.
+    repeats: (u64, u32),
 }
 
 impl Schedule {
@@ -38,7 +42,7 @@ impl Schedule {
     #[inline]
     pub(super) fn add(&mut self, key: usize, lane: u32) {
         if self.entries.len() <= key {
-            self.entries.resize(key + 1, Entry { next: END, since: None });
+            self.entries.resize(key + 1, Entry { next: END, since: None, repeats: (0, 0) });
         }
         if self.entries[key].since.is_some() {
             return;
@@ -46,7 +50,7 @@ impl Schedule {
         if self.lanes.len() <= lane as usize {
             self.lanes.resize(lane as usize + 1, (END, END));
         }
-        self.entries[key] = Entry { next: END, since: Some(self.round) };
+        self.entries[key] = Entry { next: END, since: Some(self.round), ..self.entries[key] };
         let (first, last) = &mut self.lanes[lane as usize];
         if *first == END {
             *first = key as u32;
@@ -76,7 +80,9 @@ impl Schedule {
 
     /// Has the round wait for `key` once more, if that is waiting again.
     pub(super) fn owe(&mut self, key: usize) {
-        if let Some(since) = self.entries[key].since.as_mut().filter(|since| **since == self.round) {
+        let Entry { since, repeats, .. } = &mut self.entries[key];
+        *repeats = (self.round, if repeats.0 == self.round { repeats.1 + 1 } else { 1 });
+        if let Some(since) = since.as_mut().filter(|since| **since == self.round && repeats.1 < MAX_WRITES) {
             *since -= 1;
             self.owed += 1;
         }

@@ -1,15 +1,13 @@
 //! What happens to subscribers that do not keep up. Their frames are dropped, and they fall back on history.
 //! One is cut off only at a gap that its encoding cannot say, or past `max_lag`.
 
+use super::history::History;
 use super::outbox::{DroppedFrame, Piece};
-use super::page::Page;
 use super::position::Position;
 use super::subscriber::Source;
 use super::views::ViewId;
 use super::{Delivery, footprint};
 use std::cmp::Reverse;
-use std::ops::Range;
-use std::rc::Rc;
 
 /// A subscriber whose socket is full falls back once it is behind by this many bytes, in this many spans.
 /// The second spares those who are only a few large messages behind.
@@ -17,8 +15,6 @@ const MAX_LIVE_LAG: usize = 8 << 20;
 const MAX_LIVE_SPANS: usize = 32;
 /// Lags are looked at whenever this much has been encoded.
 const CHECK_EVERY: usize = 1 << 20;
-/// The end of a frame that is no longer than this is always worth copying.
-const SHORT_REST: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub(crate) enum Loss {
@@ -106,65 +102,49 @@ impl Delivery {
 
     fn drop_frames_that_history_has(&mut self, key: usize) {
         if self.subscribers[key].frames(&self.views).is_some() && !self.subscribers[key].needs_frames {
-            match self.reader_for(key).map(|mut reader| (reader.resume_cursor(), reader)) {
-                Ok((Some(_), reader)) => self.replay_with(key, reader),
+            match self.history_for(key, Position::default()).map(|mut history| (history.may_have_gap(), history)) {
+                Ok((false, history)) => self.replay_with(key, history),
                 _ => self.subscribers[key].needs_frames = true,
             }
         }
     }
 
-    /// The end of a frame in which a write has stopped.
-    fn rest_of_frame(&self, key: usize) -> Option<(Position, &Rc<Page>, Range<usize>)> {
-        let subscriber = &self.subscribers[key];
-        let Some(Piece::Shared(page, rest)) = subscriber.outbox.first() else { return None };
-        Some((subscriber.mid_frame?, page, rest.clone()))
-    }
-
-    fn replace_rest_of_frame(&mut self, key: usize, piece: Piece) {
-        self.subscribers[key].outbox.replace_first(piece);
-        self.subscribers[key].mid_frame = None;
-    }
-
-    /// Lets go of its page, if copies for all who hold that would take less.
-    fn copy_rest_of_frame(&mut self, key: usize) {
-        if let Some((_, page, rest)) = self.rest_of_frame(key)
-            && (rest.len() <= SHORT_REST || rest.len() * Rc::strong_count(page) < page.len())
-        {
-            let copy = Piece::own(&mut page.bytes(rest).to_vec());
-            self.replace_rest_of_frame(key, copy);
-        }
-    }
-
-    /// Leaves it to be made again from history. Returns false if that cannot be. It is the last resort before
-    /// closing: if history then loses the message, the subscriber cannot be told in the middle of its frame.
+    /// Leaves the end of a frame, in which a write has stopped, to be made again from history. Returns false if that
+    /// cannot be. It is the last resort before closing: if history then loses the message, the subscriber cannot be
+    /// told in the middle of its frame.
     pub(crate) fn drop_rest_of_frame(&mut self, key: usize) -> bool {
-        let Some((position, _, rest)) = self.rest_of_frame(key) else { return false };
-        let Ok(mut reader) = self.reader_from(key, |_| position.previous()) else { return false };
-        let (is_there, encoding) =
-            (reader.resume_cursor() == Some(position.timestamp - 1), self.views[self.subscribers[key].view].encoding);
-        if is_there {
-            let dropped = DroppedFrame { reader, encoding, position, len: rest.len() };
-            self.replace_rest_of_frame(key, Piece::Dropped(Box::new(dropped)));
-        }
-        is_there
+        let subscriber = &mut self.subscribers[key];
+        let (Some(position), Some(Piece::Shared(_, rest))) = (subscriber.mid_frame, subscriber.outbox.first()) else {
+            return false;
+        };
+        let (view, len) = (&self.views[subscriber.view], rest.len());
+        let history = History::new(&self.topics, view.tokens().map(|token| (token, position.previous())));
+        let Some(history) = history.ok().take_if(|history| history.is_before(position.timestamp)) else { return false };
+        subscriber.outbox.replace_first(Piece::Dropped(Box::new(DroppedFrame {
+            history,
+            encoding: view.encoding,
+            position,
+            len,
+        })));
+        true
     }
 
     /// Brings the footprint down to `goal`, as far as history has what is dropped. Stalled subscribers go first.
     pub(crate) fn release_memory(&mut self, goal: usize) {
         self.cache.clear();
-        let holds_some = |&key: &usize| self.frame_memory(key) > 0 || self.subscribers[key].mid_frame.is_some();
+        let holds_some = |&key: &usize| self.frame_memory(key) > 0 || self.outbox_bytes(key) > 0;
         let mut keys = Vec::from_iter((0..self.subscribers.len()).filter(holds_some));
         keys.sort_by_cached_key(|&key| Reverse((self.subscribers[key].is_blocked, self.frame_memory(key))));
         for key in keys.into_iter().take_while(|_| footprint() > goal) {
             self.drop_frames_that_history_has(key);
-            self.copy_rest_of_frame(key);
+            self.subscribers[key].outbox.compact();
         }
     }
 
     /// Drops a connection's frames although history may lack them. It then meets a gap when it reads on.
     pub(crate) fn drop_frames(&mut self, key: usize) {
         self.fall_back(key);
-        self.copy_rest_of_frame(key);
+        self.subscribers[key].outbox.compact();
     }
 
     /// Bytes of a connection's frames that are not committed.

@@ -1,10 +1,11 @@
 //! One connection's subscriptions, and what it has yet to be sent.
 
 use super::feed::{Bookmark, Feed};
+use super::history::History;
 use super::outbox::Outbox;
 use super::position::{Position, Progress};
 use super::views::{ViewId, Views};
-use crate::{Reader, Timestamp};
+use crate::Timestamp;
 
 #[derive(Default)]
 pub(super) struct Subscriber {
@@ -21,6 +22,8 @@ pub(super) struct Subscriber {
     pub(super) is_cut_off: bool,
     /// Set while the outbox begins with the end of this frame, and the view can make the frame again.
     pub(super) mid_frame: Option<Position>,
+    /// More subscriptions are coming, and a replay must wait for them.
+    pub(super) expects_more: bool,
     /// History lacks some of its unsent frames, so it cannot give them up without a gap.
     pub(super) needs_frames: bool,
 }
@@ -37,16 +40,11 @@ pub(super) enum Source {
 }
 
 pub(super) struct Replay {
-    /// It follows the view's topics, and keeps age from taking what the subscriber has yet to be sent.
-    pub(super) reader: Reader,
-    /// The reader is not at `end`, because pages came from the cache.
+    pub(super) history: History,
+    /// `history` is not at `end`, because pages came from the cache.
     pub(super) is_stale: bool,
-    /// The reader may have a gap that is this subscriber's alone, so the cache will not do.
-    pub(super) may_have_gap: bool,
     /// It has looked for frames since it last subscribed, and found no gap.
     pub(super) has_read: bool,
-    /// More subscriptions are coming, which must be replayed together with these.
-    pub(super) is_paused: bool,
     /// The frames for its next write, and the position after them.
     pub(super) feed: Feed,
     pub(super) place: Option<Bookmark>,

@@ -7,9 +7,6 @@ use super::{Counts, Delivery, Encoding};
 use crate::{NOW, OLDEST, Result, Timestamp, Token, Topic};
 use smallvec::SmallVec;
 
-/// The most that a connection's outbox grows to by a change of its subscriptions. Further frames are dropped.
-const MAX_COMMITTED: usize = 16 << 20;
-
 impl Delivery {
     /// Subscribes to each topic from the cursor beside it, and replaces that by the cursor to come back with.
     /// All that start from `NOW` get the same. A topic that the connection has already stays as it is.
@@ -19,74 +16,68 @@ impl Delivery {
         topics: &mut [(Topic<'_>, Timestamp)],
         encoding: Encoding,
     ) -> Result<()> {
-        let mut tokens = SmallVec::<Token, 1>::new();
-        let mut outcome =
-            topics.iter().try_for_each(|&(topic, _)| self.topics.hold(topic).map(|held| tokens.push(held.0)));
-        let now = self.now();
+        if self.subscribers[key].is_subscribed()
+            && self.views[self.subscribers[key].view].encoding.id() != encoding.id()
+        {
+            self.change_encoding(key, encoding);
+        }
+        let mut asked = SmallVec::<(Token, Timestamp), 1>::new();
+        let acquire =
+            |&(topic, since): &(_, _)| self.topics.acquire(topic).map(|(token, _)| asked.push((token, since)));
+        let (mut outcome, now) = (topics.iter().try_for_each(acquire), self.now());
         // Otherwise the feeds would get older messages of the new topics.
         let is_current = self.catch_up_to(now);
-        for (token, (_, since)) in tokens.into_iter().zip(topics) {
-            let is_live = is_current && *since == NOW;
-            if outcome.is_ok() && !self.subscribers[key].is_cut_off && !self.has(key, token) {
-                outcome = self.add_topic(key, token, since, now, is_live, encoding);
-                if self.has(key, token) {
-                    self.topics.announce(token, 0);
-                    continue;
-                }
+        let backlog = (is_current && outcome.is_ok()).then(|| self.read_backlog(key, &asked, now, encoding)).flatten();
+        for (index, &(token, since)) in asked.iter().enumerate() {
+            let is_new = outcome.is_ok() && !self.subscribers[key].is_cut_off && !self.has(key, token);
+            let since = if backlog.is_some() { NOW } else { since };
+            match is_new.then(|| self.add_topic(key, token, since, (now, is_current), encoding)) {
+                Some(Ok(start)) => topics[index].1 = backlog.as_ref().map_or(start, |backlog| backlog.starts[index]),
+                Some(Err(error)) => outcome = Err(error),
+                None => topics[index].1 = self.position_of(key, token).cursor(),
             }
-            let subscriber = &self.subscribers[key];
-            let is_caught_up = matches!(subscriber.source, Source::CaughtUp(_));
-            *since = if is_caught_up { self.position } else { subscriber.progress.of(token) }.cursor();
-            self.topics.release(token);
+            if is_new && self.has(key, token) { self.topics.announce(token, 0) } else { self.topics.release(token) }
         }
+        backlog.into_iter().for_each(|backlog| self.add_backlog(key, &asked, backlog));
         outcome
     }
 
+    fn position_of(&self, key: usize, token: Token) -> Position {
+        let subscriber = &self.subscribers[key];
+        if matches!(subscriber.source, Source::CaughtUp(_)) { self.position } else { subscriber.progress.of(token) }
+    }
+
+    /// `is_current` says that the feeds have all up to `now`. Returns the cursor to come back with.
     fn add_topic(
         &mut self,
         key: usize,
         token: Token,
-        since: &mut Timestamp,
-        now: Timestamp,
-        is_live: bool,
+        since: Timestamp,
+        (now, is_current): (Timestamp, bool),
         encoding: Encoding,
-    ) -> Result<()> {
+    ) -> Result<Timestamp> {
         self.make_view_private(key, encoding);
-        if !is_live || self.subscribers[key].replay().is_some() {
+        if since != NOW || !is_current || self.is_behind(key) {
             self.settle(key);
             self.fall_back(key);
         }
-        let subscriber = &mut self.subscribers[key];
-        let mut start = if *since == NOW { now } else { *since };
-        if let Some(replay) = subscriber.replay() {
-            let (own, reader) = (&self.topics.reader, &mut replay.reader);
-            let followed =
-                if *since == NOW { reader.go_on_like(own, token, now) } else { reader.replay_like(own, token, start) };
-            let followed = followed.inspect_err(|_| self.drop_view_if_empty(key))?;
-            let Some(replay) = self.subscribers[key].replay() else { return Ok(()) };
-            (replay.may_have_gap, replay.has_read) = (true, false);
-            if *since != NOW {
-                replay.resumed_at = now;
-            }
-            if *since == OLDEST {
-                // Cursor 0 is a gap only while the engine remembers the channel, so it is no good for coming back with.
-                start = replay.reader.cursor(followed).map_or(1, |cursor| cursor.min(now));
-            }
-        }
-        *since = start;
-        let subscriber = &mut self.subscribers[key];
-        if !subscriber.is_subscribed() {
-            return Ok(());
+        let mut start = now;
+        if let Some(replay) = self.subscribers[key].replay() {
+            (replay.has_read, replay.resumed_at) = (false, if since == NOW { replay.resumed_at } else { now });
+            start =
+                replay.history.add(&self.topics, token, since, now).inspect_err(|_| self.drop_view_if_empty(key))?;
         }
         // A cursor in the future yields a gap, and then all that is kept.
-        let start = Position::after(if start > now { OLDEST } else { start });
+        let (subscriber, position) =
+            (&mut self.subscribers[key], Position::after(if start > now { OLDEST } else { start }));
         match subscriber.source {
-            _ if self.views[subscriber.view].counts.total() == 0 => subscriber.progress = Progress::at(start),
+            Source::None => return Ok(start),
             Source::CaughtUp(_) => {}
-            _ => subscriber.progress.add(token, start),
+            _ if self.views[subscriber.view].counts.total() == 0 => subscriber.progress = Progress::at(position),
+            _ => subscriber.progress.add(token, position),
         }
         self.views.add_topic(subscriber.view, token, &mut self.topics);
-        Ok(())
+        Ok(start)
     }
 
     /// Ends a subscription, if there is one. The messages that a publisher was told it would get are still
@@ -102,7 +93,7 @@ impl Delivery {
         self.make_view_private(key, self.views[self.subscribers[key].view].encoding);
         let subscriber = &mut self.subscribers[key];
         if let Some(replay) = subscriber.replay() {
-            replay.reader.find(topic).map(|own| replay.reader.unsubscribe(own));
+            replay.history.remove(token, topic);
         }
         subscriber.progress.remove(token);
         self.views.remove_topic(subscriber.view, token, &mut self.topics);
@@ -141,7 +132,7 @@ impl Delivery {
         let subscriber = &self.subscribers[key];
         match subscriber.frame_bytes(&self.views) {
             0 => {}
-            bytes if subscriber.outbox.bytes() + bytes <= MAX_COMMITTED => self.commit_frames(key),
+            bytes if subscriber.outbox.bytes() + bytes <= 2 * self.limits.burst => self.commit_frames(key),
             _ => self.fall_back(key),
         }
     }
@@ -222,7 +213,7 @@ impl Delivery {
         tally.subscribers -= 1;
     }
 
-    fn has(&self, key: usize, token: Token) -> bool {
+    pub(super) fn has(&self, key: usize, token: Token) -> bool {
         let subscriber = &self.subscribers[key];
         subscriber.is_subscribed() && self.views[subscriber.view].has(token)
     }

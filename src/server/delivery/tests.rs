@@ -20,6 +20,14 @@ impl Encoder for Lines {
         to.extend([origin.pattern.unwrap_or(origin.channel), timestamp.as_bytes(), message.data].join(&self.0));
         to.push(b'\n');
     }
+
+    fn can_say_gap(&self) -> bool {
+        true
+    }
+
+    fn gap(&self, _: Origin<'_>, _: crate::Gap, _: Timestamp, to: &mut Vec<u8>) {
+        to.extend(b"gap\n");
+    }
 }
 
 fn topic(name: &str) -> Topic<'_> {
@@ -36,6 +44,12 @@ struct World {
 }
 
 impl World {
+    fn new(engine: Engine, limits: Limits, seed: u64) -> Self {
+        let (mut delivery, random) = (Delivery::new(&engine, limits), fastrand::Rng::with_seed(seed));
+        (0..CLIENTS).for_each(|key| delivery.add(key));
+        Self { engine, delivery, random, pushed: BTreeMap::new(), received: Default::default() }
+    }
+
     fn reply(&mut self, key: usize, line: String) {
         self.delivery.reply(key, &mut (line + "\n").into_bytes());
     }
@@ -74,7 +88,8 @@ impl World {
                 self.delivery.catch_up();
                 self.delivery.commit(key).inspect(|cursor| self.reply(key, format!("cursor {cursor} ")));
             }
-            9 => self.delivery.release_memory(0),
+            9 if self.random.bool() => self.delivery.release_memory(0),
+            9 => self.delivery.commit_some(key),
             10 if self.random.bool() => self.delivery.drop_frames(key),
             10 => _ = self.delivery.drop_rest_of_frame(key),
             11 | 12 => _ = self.delivery.encode(self.random.usize(1..200_000)),
@@ -129,11 +144,8 @@ impl World {
 fn every_subscriber_gets_each_message_once_and_in_order_whatever_is_dropped() {
     let mut has_shared_pages = false;
     for seed in 0..150 {
-        let (engine, mut random) = (Engine::new(Config::default()).unwrap(), fastrand::Rng::with_seed(seed));
-        let limits = Limits { burst: if random.bool() { 1 } else { 8 << 20 }, cache: 1 << 20, max_lag: None };
-        let mut delivery = Delivery::new(&engine, limits);
-        (0..CLIENTS).for_each(|key| delivery.add(key));
-        let mut world = World { engine, delivery, random, pushed: BTreeMap::new(), received: Default::default() };
+        let limits = Limits { burst: [1, 100_000, 8 << 20][seed as usize % 3], cache: 1 << 20, max_lag: None };
+        let mut world = World::new(Engine::new(Config::default()).unwrap(), limits, seed);
         for _ in 0..500 {
             world.step();
             has_shared_pages |= world.delivery.due().is_some();
@@ -161,11 +173,8 @@ fn every_subscriber_gets_each_message_once_and_in_order_whatever_is_dropped() {
 #[test]
 fn stalled_subscribers_hold_nothing_once_memory_is_short_even_in_the_middle_of_a_large_frame() {
     let engine = Engine::new(Config::default()).unwrap();
-    let delivery = Delivery::new(&engine, Limits { burst: 8 << 20, cache: 0, max_lag: None });
-    let random = fastrand::Rng::with_seed(0);
-    let mut world = World { engine, delivery, random, pushed: BTreeMap::new(), received: Default::default() };
+    let mut world = World::new(engine, Limits { burst: 8 << 20, cache: 0, max_lag: None }, 0);
     for (key, channel) in CHANNELS.into_iter().enumerate() {
-        world.delivery.add(key);
         let mut topics = [(topic(channel), NOW)];
         world.delivery.subscribe(key, &mut topics, Encoding::of(&LINES)).unwrap();
         world.reply(key, format!("subscribed {} {channel}", topics[0].1));
@@ -181,9 +190,41 @@ fn stalled_subscribers_hold_nothing_once_memory_is_short_even_in_the_middle_of_a
     assert!(footprint() < 1000, "{}", footprint());
     for (key, channel) in CHANNELS.into_iter().enumerate() {
         world.delivery.unblock(key);
+        world.write(key, 1000);
+        assert!(world.delivery.drop_rest_of_frame(key), "it cannot be dropped a second time");
         while !world.delivery.is_drained(key) {
             world.write(key, usize::MAX);
         }
         world.check(key, channel);
+    }
+}
+
+#[test]
+fn pages_that_were_made_after_a_gap_do_not_hide_it_from_others() {
+    let engine = Engine::new(Config { max_memory: 4 << 20, ..Config::default() }).unwrap();
+    let mut world = World::new(engine, Limits { burst: 8 << 20, cache: 8 << 20, max_lag: None }, 0);
+    let start = world.engine.cursor();
+    let push = |world: &World, rounds| {
+        for _ in 0..rounds {
+            world.engine.push("a", [b'x'; 10_000]).unwrap();
+            world.engine.push("b", [b'x'; 1000]).unwrap();
+        }
+    };
+    let resume = |world: &mut World, key| {
+        world.delivery.subscribe(key, &mut ["a", "b"].map(|it| (topic(it), start)), Encoding::of(&LINES)).unwrap();
+    };
+    push(&world, 100);
+    // The second finds the first's pages, and so has checked for a gap of its own before there is one.
+    for key in [2, 3, 3, 0, 0] {
+        resume(&mut world, key);
+        world.write(key, usize::MAX);
+    }
+    push(&world, 500);
+    resume(&mut world, 1);
+    for key in [1, 0] {
+        while !world.delivery.is_drained(key) {
+            world.write(key, usize::MAX);
+        }
+        assert!(str::from_utf8(&world.received[key]).unwrap().contains("gap\n"), "client {key}");
     }
 }

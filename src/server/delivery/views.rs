@@ -13,7 +13,7 @@ use slab::Slab;
 use std::hash::BuildHasher;
 
 /// A larger view is never shared, because its members would copy it for each change.
-const MAX_SHARED_TOPICS: usize = 128;
+pub(super) const MAX_SHARED_TOPICS: usize = if cfg!(test) { 3 } else { 128 };
 
 pub(super) type ViewId = u32;
 

@@ -21,7 +21,7 @@ const MAX_COPIED: usize = 256 << 10;
 pub(super) fn schedule(schedule: &mut Schedule, subscriber: &Subscriber, key: usize) {
     let has_more = match (subscriber.outbox.first(), &subscriber.source) {
         (Some(first), _) => !matches!(first, Piece::Reserved(_)),
-        (None, Source::History(replay)) => !replay.is_paused,
+        (None, Source::History(_)) => !subscriber.expects_more,
         (None, source) => matches!(source, Source::Live(_)),
     };
     if has_more && !subscriber.is_blocked {
@@ -103,7 +103,9 @@ impl Delivery {
         let subscriber = &self.subscribers[key];
         match (subscriber.outbox.first(), &subscriber.source) {
             _ if subscriber.is_blocked => return Ok(0),
-            (None, Source::History(replay)) if replay.place.is_none() && !replay.is_paused => self.continue_replay(key),
+            (None, Source::History(replay)) if replay.place.is_none() && !subscriber.expects_more => {
+                self.continue_replay(key)
+            }
             (Some(Piece::Dropped(_)), _) => self.restore_frame(key),
             _ => {}
         }

@@ -14,8 +14,8 @@ use std::time::Instant;
 
 /// Up to this size a request is read however much the others hold.
 const SHORT: usize = 16 << 10;
-/// Up to this size it is read until they hold half of the share, so that slow uploads do not hold it up.
-const MEDIUM: usize = 1 << 20;
+/// Up to this part of the share it is read until they hold half, so that slow uploads do not hold it up.
+const MEDIUM_PARTS: usize = 256;
 /// The longest request of a client that has not authenticated. It is more than any HTTP head.
 const ANONYMOUS_INPUT: usize = 36 << 10;
 
@@ -55,7 +55,7 @@ impl EventLoop {
     /// How much a connection may read now. If nothing, it will be served again when that changes.
     pub(super) fn room_to_read(&mut self, key: usize) -> Option<usize> {
         let connection = &self.connections[key];
-        let long = if self.budget.held.input < self.share() / 2 { MEDIUM } else { SHORT };
+        let long = if self.budget.held.input < self.share() / 2 { SHORT.max(self.share() / MEDIUM_PARTS) } else { SHORT };
         if !connection.peer.rights().is_authenticated || (self.is_input_tight() && connection.held.input < long) {
             return Some(SHORT);
         }
@@ -68,16 +68,15 @@ impl EventLoop {
         Some(usize::MAX)
     }
 
-    /// Counts what a connection keeps of its input.
+    /// Counts what a connection keeps of its input. An open one may be gone on return.
     pub(super) fn count_input(&mut self, key: usize) {
         let connection = &mut self.connections[key];
         let in_protocol = if let State::Open(protocol) = &connection.state { protocol.held() } else { 0 };
-        let input = connection.unused.len() + in_protocol + connection.peer.pending().1;
-        let old = connection.held;
-        connection.held.input = input;
+        let (old, unfinished) = (connection.held, connection.unused.len() + in_protocol);
+        connection.held.input = unfinished + connection.peer.pending().1;
         self.budget.replace(key, old, connection.held);
         let is_complete = connection.link.is_unfinished || connection.peer.wait() != Wait::None;
-        if input > ANONYMOUS_INPUT && !connection.peer.rights().is_authenticated && !is_complete {
+        if unfinished > ANONYMOUS_INPUT && !connection.peer.rights().is_authenticated && !is_complete {
             self.counters().refusals.add(1);
             self.dismiss(
                 key,

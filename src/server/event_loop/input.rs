@@ -100,7 +100,7 @@ impl EventLoop {
                 connection.link.is_listed = false;
                 return false;
             }
-            let allowed = self.throttle.room(key, &connection.usage);
+            let allowed = self.throttle.room(key, &connection.usage, connection.held.input);
             let Some(allowed) = allowed.and_then(|allowed| Some(allowed.min(self.room_to_read(key)?))) else {
                 return false;
             };

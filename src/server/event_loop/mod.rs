@@ -143,6 +143,10 @@ impl EventLoop {
         }
         self.delivery.wake(self.now);
         events.iter().for_each(|event| self.note(event));
+        // After the events, because mail can give a key that they name to a new connection.
+        if events.iter().any(|event| event.token() == MAILBOX) {
+            self.shared.mailboxes[self.index].take().into_iter().for_each(|mail| self.open_mail(mail));
+        }
         self.keep_time();
         self.acceptor.accept(self.now).into_iter().for_each(|arrival| self.deal(arrival));
         let input = self.serve_ready();
@@ -195,7 +199,7 @@ impl EventLoop {
 
     fn note(&mut self, event: &mio::event::Event) {
         match event.token() {
-            MAILBOX => self.shared.mailboxes[self.index].take().into_iter().for_each(|mail| self.open_mail(mail)),
+            MAILBOX => {}
             LISTENERS => _ = self.acceptor.due.get_or_insert(self.now),
             Token(key) => {
                 let Some(Connection { link, .. }) = self.connections.get_mut(key) else { return };

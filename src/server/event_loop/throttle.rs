@@ -35,9 +35,10 @@ impl Throttle {
         Self { window, congestion: Congestion::None, spell: 0, used: 0, paused: Vec::new() }
     }
 
-    /// How much may be read from a connection now. With `None` it has been paused.
+    /// How much may be read from a connection now. With `None` it has been paused. It has sent `unfinished` bytes
+    /// of requests, which count as if they were published.
     #[inline]
-    pub(super) fn room(&mut self, key: usize, usage: &Usage) -> Option<usize> {
+    pub(super) fn room(&mut self, key: usize, usage: &Usage, unfinished: usize) -> Option<usize> {
         if self.congestion == Congestion::None {
             return Some(self.window);
         }
@@ -47,7 +48,9 @@ impl Throttle {
             Congestion::Deliveries => usage.deliveries,
             _ => usage.deliveries.max(usage.bytes),
         };
-        if own > allowance || self.used > self.window {
+        // Those who have published nothing go on the longest: they are mostly subscribers and health checks.
+        let (own, most) = (own.saturating_add(unfinished), if own == 0 { 2 * self.window } else { self.window });
+        if own > allowance || self.used > most {
             self.paused.push(key);
             return None;
         }

@@ -60,7 +60,7 @@ impl Session<'_> {
             if self.publishes.is_none() {
                 // Earlier replies and messages need not wait for the backplane.
                 self.flush();
-                self.delivery.commit(self.key);
+                self.delivery.commit_some(self.key);
             }
             let pending = self.publishes.get_or_insert_default();
             pending.acks.push((self.out.len(), Box::new(ack.clone()), pushes.len()));

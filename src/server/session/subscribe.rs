@@ -40,8 +40,8 @@ impl Session<'_> {
     }
 
     /// Holds a replay back while more subscriptions are coming, so that all are replayed in one order.
-    pub(crate) fn pause_replay(&mut self, is_paused: bool) {
-        self.delivery.pause_replay(self.key, is_paused);
+    pub(crate) fn expect_more_subscriptions(&mut self, expects_more: bool) {
+        self.delivery.expect_more(self.key, expects_more);
     }
 
     #[inline]

@@ -58,7 +58,7 @@ impl Redis {
         if !self.dialect.gaps {
             session.set_alarm(Some(session.options().heartbeat));
         }
-        self.set_dialect(session, dialect);
+        self.dialect = dialect;
         for ((topic, start), is_new) in topics.into_iter().zip(are_new) {
             count += u32::from(is_new);
             dialect.push(session.out, 4);

@@ -119,6 +119,7 @@ impl Socket {
                     next = Some(requests);
                     break;
                 }
+                session.expect_more_subscriptions(requests.is_list);
                 self.request(session, object, payload);
                 let len = object.len();
                 next = requests.after(len);
@@ -140,7 +141,7 @@ impl Socket {
             }
         }
         // The topics of a list are replayed together, so the replay waits for the list's end.
-        session.pause_replay(next.is_some());
+        session.expect_more_subscriptions(next.is_some());
         self.postponed = next.map(Box::new);
         used
     }

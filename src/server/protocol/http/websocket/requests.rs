@@ -12,7 +12,7 @@ pub(super) struct Requests {
     /// Where the next request's object starts, and where the last one's ends.
     start: usize,
     end: usize,
-    is_list: bool,
+    pub(super) is_list: bool,
 }
 
 impl Requests {
