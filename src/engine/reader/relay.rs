@@ -1,6 +1,7 @@
 //! For readers that pass their events on, as the server's do. Such a subscription counts as no subscriber
 //! until it is given a weight.
 
+use super::batch::Part;
 use super::{Batch, Following, Reader, Terms};
 use crate::engine::replay::Reach;
 use crate::engine::{NOW, Polled, Result, Timestamp, Token, Topic};
@@ -44,6 +45,17 @@ impl Batch<'_> {
     #[inline]
     pub(crate) fn rank(&self, token: Token) -> u32 {
         self.reader.rank(token)
+    }
+
+    /// The token of each run. It touches no message.
+    #[inline]
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = Token> {
+        self.reader.parts.iter().map(|part| match *part {
+            Part::Light { token, .. } | Part::Gap { token, .. } => token,
+            Part::Run { source, .. } | Part::LogGap { source, .. } => {
+                Token(self.reader.sources.all[source].owner.token as usize)
+            }
+        })
     }
 
     /// Adds the run that is at `index` of [`runs`](Self::runs).

@@ -35,7 +35,9 @@ pub(crate) struct Rights {
 impl Rights {
     #[inline]
     pub(crate) fn may_publish(&self, channel: Name<'_>) -> bool {
-        self.publish.iter().any(|glob| glob == "*" || glob_matches(glob.as_bytes(), channel.bytes))
+        self.publish
+            .iter()
+            .any(|glob| matches!(glob.as_bytes(), [b'*']) || glob_matches(glob.as_bytes(), channel.bytes))
     }
 
     /// A pattern is allowed only if all that it could ever match is.

@@ -6,6 +6,7 @@ use super::run::{Events, Run, for_each_run};
 use super::subscriber::Source;
 use super::{Delivery, Encoding, writing};
 use crate::Timestamp;
+use crate::engine::sys::prefetch_shared;
 
 /// Events that are taken from the engine at a time.
 const BATCH: usize = 1024;
@@ -74,6 +75,8 @@ impl Delivery {
             None => Some(topics.reader.try_recv(BATCH)).filter(|batch| !batch.is_empty()),
         };
         let Some(batch) = batch else { return false };
+        // Among very many topics, each would otherwise be a wait for memory.
+        batch.tokens().for_each(|token| prefetch_shared(std::ptr::from_ref(&topics.demand[token.0]).addr()));
         let (start, mut spans, mut lost, mut kept) = (self.position, Vec::new(), Vec::new(), None);
         for_each_run(&batch, &mut self.position, |before, index, run| {
             let demand = &topics.demand[run.origin.token.0];

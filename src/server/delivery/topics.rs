@@ -27,6 +27,7 @@ pub(super) struct Hold {
 
 /// Who wants one topic.
 #[derive(Default)]
+#[repr(align(32))]
 pub(super) struct Demand {
     pub(super) views: SmallVec<ViewId, 4>,
     /// Subscribers and long polls.

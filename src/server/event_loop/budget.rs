@@ -55,7 +55,8 @@ impl EventLoop {
     /// How much a connection may read now. If nothing, it will be served again when that changes.
     pub(super) fn room_to_read(&mut self, key: usize) -> Option<usize> {
         let connection = &self.connections[key];
-        let long = if self.budget.held.input < self.share() / 2 { SHORT.max(self.share() / MEDIUM_PARTS) } else { SHORT };
+        let long =
+            if self.budget.held.input < self.share() / 2 { SHORT.max(self.share() / MEDIUM_PARTS) } else { SHORT };
         if !connection.peer.rights().is_authenticated || (self.is_input_tight() && connection.held.input < long) {
             return Some(SHORT);
         }

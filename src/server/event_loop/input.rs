@@ -98,10 +98,12 @@ impl EventLoop {
             if peer.wait() != Wait::None || asks_too_fast {
                 // The next write to it, or answer for it, lists it again.
                 connection.link.is_listed = false;
+                self.delivery.reschedule(key);
                 return false;
             }
             let allowed = self.throttle.room(key, &connection.usage, connection.held.input);
             let Some(allowed) = allowed.and_then(|allowed| Some(allowed.min(self.room_to_read(key)?))) else {
+                self.delivery.reschedule(key);
                 return false;
             };
             room = room.min(allowed);
@@ -110,7 +112,13 @@ impl EventLoop {
         let before = self.published;
         self.read_and_act(key, room);
         let has_published = self.published != before;
-        if has_published {
+        if has_published && self.connections.get(key).is_some_and(|connection| connection.link.is_unfinished) {
+            // It is in the middle of a pipeline. One write will do for the replies to all of that.
+            self.list(key);
+            if self.connections[key].link.is_listed {
+                return true;
+            }
+        } else if has_published {
             self.deliver_first();
         }
         self.write(key);
@@ -139,8 +147,12 @@ impl EventLoop {
         } else {
             unused.extend_from_slice(&input[..len]);
             let used = self.give_turn(key, Cue::Input(&unused));
-            if used > 0 {
-                unused = unused[used..].into();
+            unused.drain(..used);
+            // The room is kept only while more is coming, which spares a row of large requests their growing.
+            if unused.capacity() > 2 * unused.len()
+                && (unused.is_empty() || !self.connections[key].link.has_unread_input())
+            {
+                unused.shrink_to_fit();
             }
         }
         self.input = input;

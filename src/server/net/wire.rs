@@ -8,9 +8,13 @@ use std::net::Shutdown;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
+/// Once a socket is offered this much in one piece, the kernel may hold as much for it. That takes fewer calls.
+const LARGE: usize = 512 << 10;
+
 pub(crate) struct Wire {
     pub(crate) socket: Socket,
     tls: Option<Box<Tls>>,
+    has_large_messages: bool,
 }
 
 /// Never raises SIGPIPE, which would be the host's to die of.
@@ -45,7 +49,7 @@ fn contained<T>(work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
 
 impl Wire {
     pub(crate) fn new(socket: Socket, tls: Option<Box<Tls>>) -> Self {
-        Self { socket, tls }
+        Self { socket, tls, has_large_messages: false }
     }
 
     /// It leaves room in `buffer` only if there is no more for now.
@@ -75,6 +79,11 @@ impl Wire {
 
     #[inline]
     pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        if !self.has_large_messages && slices.iter().any(|slice| slice.len() >= LARGE) {
+            self.has_large_messages = true;
+            // It fails for a Unix socket, which has no such limit.
+            let _ = self.socket.set_tcp_notsent_lowat(LARGE as u32);
+        }
         let mut socket = Quiet(&self.socket);
         let Some(tls) = &mut self.tls else { return socket.write_vectored(slices) };
         contained(|| {

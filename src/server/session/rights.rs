@@ -72,7 +72,7 @@ impl Session<'_> {
     }
 
     /// Checks that it may publish `len` bytes, before they have come.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_publish(&self, channel: Name<'_>, len: usize) -> Outcome {
         let limits = self.engine().config();
         limits.check_topic(channel.into())?;

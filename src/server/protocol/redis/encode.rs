@@ -4,27 +4,28 @@ use super::commands::Outcome;
 use crate::server::session::{Encoder, Encoding};
 use crate::{Gap, Message, Namespace, Origin, Timestamp};
 
-#[inline]
-pub(super) fn line(to: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
-    let mut digits = itoa::Buffer::new();
-    let digits = digits.format(number).as_bytes();
-    match *digits {
-        [ones] => to.extend_from_slice(&[kind, ones, b'\r', b'\n']),
-        [tens, ones] => to.extend_from_slice(&[kind, tens, ones, b'\r', b'\n']),
-        _ => {
-            to.push(kind);
-            to.extend_from_slice(digits);
-            to.extend_from_slice(b"\r\n");
-        }
+#[inline(always)]
+pub(super) fn line(to: &mut Vec<u8>, kind: u8, number: impl itoa::Integer + TryInto<u8>) {
+    // Nearly every count and length has one or two digits.
+    match number.try_into() {
+        Ok(ones @ ..10) => to.extend_from_slice(&[kind, b'0' + ones, b'\r', b'\n']),
+        Ok(both @ ..100) => to.extend_from_slice(&[kind, b'0' + both / 10, b'0' + both % 10, b'\r', b'\n']),
+        _ => long_line(to, kind, number),
     }
 }
 
-#[inline]
-pub(super) fn integer(to: &mut Vec<u8>, number: impl itoa::Integer) {
+fn long_line(to: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
+    to.push(kind);
+    to.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    to.extend_from_slice(b"\r\n");
+}
+
+#[inline(always)]
+pub(super) fn integer(to: &mut Vec<u8>, number: impl itoa::Integer + TryInto<u8>) {
     line(to, b':', number);
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn bulk(to: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
     let bytes = bytes.as_ref();
     line(to, b'$', bytes.len());
@@ -123,7 +124,7 @@ impl Encoder for Dialect {
         missed(to, gap);
     }
 
-    #[inline]
+    #[inline(always)]
     fn message(&self, origin: Origin<'_>, message: Message<'_>, to: &mut Vec<u8>) {
         let len = b'3' + u8::from(origin.pattern.is_some()) + u8::from(self.cursors);
         to.extend_from_slice(&[if self.resp3 { b'>' } else { b'*' }, len]);

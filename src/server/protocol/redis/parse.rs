@@ -22,6 +22,7 @@ pub(super) enum Request {
 /// The text after `ERR `. The connection cannot go on, because where the next request starts is unknown.
 pub(super) struct Fatal(pub(super) String);
 
+#[cold]
 fn protocol_error(cause: &str) -> Fatal {
     Fatal(format!("Protocol error: {cause}"))
 }
@@ -101,7 +102,7 @@ impl Parser {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn bulk<'a>(input: &'a [u8], at: usize, limits: &Config) -> Result<Option<(&'a [u8], usize)>, Fatal> {
     let Some((len, start)) = number(input, at + 1, "too big bulk count string")? else { return Ok(None) };
     if input[at] != b'$' {
@@ -126,7 +127,7 @@ fn bulk<'a>(input: &'a [u8], at: usize, limits: &Config) -> Result<Option<(&'a [
 }
 
 /// The line at `at`, if it is complete: its number, if it is one, and where the next line starts.
-#[inline]
+#[inline(always)]
 fn number(input: &[u8], at: usize, too_long: &str) -> Result<Option<(Option<i64>, usize)>, Fatal> {
     let line = input.get(at..).unwrap_or_default();
     // Nearly every length has one or two digits.
@@ -137,6 +138,10 @@ fn number(input: &[u8], at: usize, too_long: &str) -> Result<Option<(Option<i64>
         }
         _ => {}
     }
+    long_number(line, at, too_long)
+}
+
+fn long_number(line: &[u8], at: usize, too_long: &str) -> Result<Option<(Option<i64>, usize)>, Fatal> {
     match line.iter().take(MAX_LINE).position(|&byte| byte == b'\r') {
         Some(len) => Ok(line.get(len + 1).map(|&next| (integer(&line[..len]).filter(|_| next == b'\n'), at + len + 2))),
         None if line.len() >= MAX_LINE => Err(protocol_error(too_long)),

@@ -42,7 +42,10 @@ pub(super) enum Publish {
 impl Publish {
     #[inline]
     pub(super) fn named(command: &[u8]) -> Option<Self> {
-        [Self::Plain, Self::Shard].into_iter().find(|kind| is(command, kind.command()))
+        match command {
+            b"PUBLISH" | b"publish" => Some(Self::Plain),
+            _ => [Self::Plain, Self::Shard].into_iter().find(|kind| is(command, kind.command())),
+        }
     }
 
     #[inline]
@@ -64,14 +67,19 @@ pub(super) enum Answer {
 }
 
 impl Acknowledge for Answer {
-    #[inline]
+    #[inline(always)]
     fn write(&self, outcome: Result<Receipt, &Failure>, to: &mut Vec<u8>) {
         match (self, outcome) {
             (Self::Receivers, Ok(receipt)) => encode::integer(to, receipt.receivers),
             (Self::Cursor, Ok(receipt)) => encode::cursor(to, receipt.timestamp),
-            (_, Err(failure)) => encode::error(to, &Refusal::from(failure.clone()).0),
+            (_, Err(failure)) => refuse(failure, to),
         }
     }
+}
+
+#[cold]
+fn refuse(failure: &Failure, to: &mut Vec<u8>) {
+    encode::error(to, &Refusal::from(failure.clone()).0);
 }
 
 impl Redis {
