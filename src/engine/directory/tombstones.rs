@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 const BUCKETS: usize = if MODEL_CHECKING { 1 } else { 1 << 14 };
 const LEAST_ENTRIES: usize = if MODEL_CHECKING { 2 } else { 32 };
-/// Filling a larger table with zeroes would hold a push up.
-const MOST_ENTRIES: usize = 1 << 14;
+/// Filling a larger table with zeroes would hold a push up, as each fresh page is a fault.
+const MOST_ENTRIES: usize = 1 << 12;
 
 pub(crate) struct Tombstones {
     /// Oldest first.

@@ -2,7 +2,7 @@
 
 use super::page::Frame;
 use super::position::Position;
-use crate::{Gap, Message, Origin, Timestamp};
+use crate::{Gap, Message, Namespace, Origin, Timestamp, Token};
 
 /// Turns events into frames. The same event must always give the same bytes, because a frame that was
 /// dropped is made again.
@@ -21,6 +21,9 @@ pub(crate) trait Encoder: Sync {
 /// One dynamic call for a whole run, inside which the encoder is inlined.
 pub(super) trait RunEncoder: Encoder {
     fn run(&self, origin: Origin<'_>, rank: u32, messages: &[Message<'_>], to: &mut Vec<u8>, frames: &mut Vec<Frame>);
+
+    /// The messages of a poll, each after its channel.
+    fn items(&self, pattern: Option<&[u8]>, messages: &[(&[u8], Message<'_>)], to: &mut Vec<u8>);
 }
 
 impl<T: Encoder> RunEncoder for T {
@@ -29,6 +32,12 @@ impl<T: Encoder> RunEncoder for T {
             self.message(origin, message, to);
             Frame::new(Position { timestamp: message.timestamp, rank }, to.len())
         }));
+    }
+
+    fn items(&self, pattern: Option<&[u8]>, messages: &[(&[u8], Message<'_>)], to: &mut Vec<u8>) {
+        for &(channel, message) in messages {
+            self.message(Origin { namespace: Namespace::Plain, channel, pattern, token: Token(0) }, message, to);
+        }
     }
 }
 

@@ -1,9 +1,8 @@
 //! Long polls wait on the loop's reader, and replies with the same messages share their bytes.
 
 use super::page::Page;
-use super::run::{Events, Run, overhead};
 use super::{Delivery, Encoding};
-use crate::{Batch, Message, Namespace, Origin, Polled, Result, Timestamp, Token, Topic};
+use crate::{Batch, Message, Polled, Result, Timestamp, Token, Topic};
 use foldhash::HashMap;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +10,8 @@ use std::rc::{Rc, Weak};
 
 /// A shorter body is cheaper to encode again than to look up.
 const LEAST_SHARED: usize = 4096;
+/// About what an encoding adds to a message.
+const ITEM_OVERHEAD: usize = 48;
 
 #[derive(Default)]
 pub(super) struct Polls {
@@ -108,34 +109,24 @@ impl Delivery {
     }
 
     /// Encodes `messages`, which a poll has returned, unless another connection is being sent the same.
-    pub(crate) fn encode_poll<'a>(
+    pub(crate) fn encode_poll(
         &mut self,
         encoding: Encoding,
         pattern: Option<&[u8]>,
-        messages: impl Iterator<Item = (&'a [u8], Message<'a>)>,
+        messages: &[(&[u8], Message<'_>)],
     ) -> Body {
-        let origin = |channel| Origin { namespace: Namespace::Plain, channel, pattern, token: Token(0) };
-        // Each run's channel, and where it ends in `list`.
-        let (mut list, mut runs, mut size) = (Vec::new(), Vec::<(&[u8], usize)>::new(), 0);
-        messages.for_each(|(channel, message)| {
-            list.push(message);
-            size += message.data.len() + overhead(origin(channel)) / 2;
-            match runs.last_mut() {
-                Some(run) if pattern.is_none() || run.0 == channel => run.1 += 1,
-                _ => runs.push((channel, list.len())),
-            }
+        self.tally.deliveries += messages.len();
+        let name = |channel: &[u8]| if pattern.is_some() { channel.len() } else { 0 };
+        let size = messages.iter().map(|(channel, message)| name(channel) + message.data.len() + ITEM_OVERHEAD).sum();
+        let ends = messages.first().zip(messages.last()).filter(|_| size >= LEAST_SHARED);
+        let key = ends.map(|(first, last)| {
+            (encoding.id(), pattern.map(Box::from), first.1.timestamp, last.1.timestamp, messages.len())
         });
-        self.tally.deliveries += list.len();
-        let ends = list.first().zip(list.last()).filter(|_| size >= LEAST_SHARED);
-        let key = ends
-            .map(|(first, last)| (encoding.id(), pattern.map(Box::from), first.timestamp, last.timestamp, list.len()));
         let bodies = &mut self.polls.bodies;
         let page = key.as_ref().and_then(|key| bodies.get(key)?.upgrade()).unwrap_or_else(|| {
-            let (page, mut start) = (Page::new(Vec::with_capacity(size)), 0);
-            for (channel, end) in runs {
-                let events = Events::Messages(0, &list[std::mem::replace(&mut start, end)..end]);
-                Rc::clone(&page).encode(encoding, &Run { origin: origin(channel), events, size: 0 });
-            }
+            let mut bytes = Vec::with_capacity(size);
+            encoding.0.items(pattern, messages, &mut bytes);
+            let page = Page::new(bytes);
             if bodies.len() == bodies.capacity() {
                 bodies.retain(|_, page| page.strong_count() > 0);
                 bodies.reserve(bodies.len());

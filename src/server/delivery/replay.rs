@@ -13,6 +13,8 @@ use std::rc::Rc;
 
 /// A subscriber gets about this much for one write.
 pub(super) const REPLAY_BYTES: usize = 128 << 10;
+/// It gets more from the cache, which costs no memory.
+const CACHED_BYTES: usize = 512 << 10;
 
 impl Delivery {
     /// A reader of a subscriber's topics, each from where it has been sent, but no earlier than `from`.
@@ -66,7 +68,7 @@ impl Delivery {
         self.regroup(key);
         let start = self.subscribers[key].progress.position();
         let (mut position, mut spans, mut bytes) = (start, Vec::new(), 0);
-        while bytes < REPLAY_BYTES
+        while bytes < CACHED_BYTES
             && let Some(stretch) = self.cached(key, position).filter(|stretch| stretch.from <= position)
         {
             let span = Span::after(&stretch.page, position);

@@ -24,7 +24,7 @@ pub(super) enum Events<'a> {
 }
 
 #[inline]
-pub(super) fn overhead(origin: Origin<'_>) -> usize {
+fn overhead(origin: Origin<'_>) -> usize {
     origin.channel.len() + origin.pattern.map_or(0, <[u8]>::len) + FRAME_OVERHEAD
 }
 

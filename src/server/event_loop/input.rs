@@ -11,6 +11,10 @@ use std::time::{Duration, Instant};
 pub(super) const READ_BYTES: usize = 128 << 10;
 /// A connection that has sent this much at once is heavy.
 const HEAVY_BYTES: usize = 4096;
+/// Reads are this short while light connections are active, which keeps their wait short.
+const SHORT_READ: usize = 16 << 10;
+/// Light connections count as active for this long after one was served.
+const COMPANY: Duration = Duration::from_millis(100);
 /// How long the light connections are served in one turn of the loop, and then the heavy ones.
 const SLICES: [Duration; 2] = [Duration::from_millis(1), Duration::from_micros(200)];
 /// A connection's input waits while it has this many replies pending, or this many bytes in them.
@@ -106,7 +110,7 @@ impl EventLoop {
                 self.delivery.reschedule(key);
                 return false;
             };
-            room = room.min(allowed);
+            room = room.min(allowed).min(self.longest_read(key));
         }
         self.connections[key].link.is_listed = false;
         let before = self.published;
@@ -125,6 +129,15 @@ impl EventLoop {
         has_published
     }
 
+    fn longest_read(&self, key: usize) -> usize {
+        match self.light_served {
+            // A long request takes no turn until it is whole.
+            _ if self.connections[key].unused.len() > SHORT_READ => READ_BYTES,
+            Some((other, at)) if other != key && self.now < at + COMPANY => SHORT_READ,
+            _ => READ_BYTES,
+        }
+    }
+
     fn read_and_act(&mut self, key: usize, room: usize) {
         let connection = &mut self.connections[key];
         let is_resuming = std::mem::take(&mut connection.link.is_unfinished);
@@ -139,6 +152,9 @@ impl EventLoop {
             connection.peer.note_input();
         }
         (connection.link.active, connection.is_heavy) = (self.now, len + connection.unused.len() >= HEAVY_BYTES);
+        if !connection.is_heavy {
+            self.light_served = Some((key, self.now));
+        }
         let (mut unused, input) = (std::mem::take(&mut connection.unused), std::mem::take(&mut self.input));
         self.counters().bytes_in.add(len);
         if unused.is_empty() {

@@ -70,6 +70,8 @@ pub(crate) struct EventLoop {
     now: Instant,
     timers: Timers,
     ready: Ready,
+    /// The light connection that was served last, and when.
+    light_served: Option<(usize, Instant)>,
     throttle: Throttle,
     budget: Budget,
     round: Round,
@@ -112,6 +114,7 @@ impl EventLoop {
             now: Instant::now(),
             timers: Timers::new(),
             ready: Ready::default(),
+            light_served: None,
             throttle: Throttle::new(services.sequencer.pressure().window),
             budget: Budget::default(),
             round: Round::new(),

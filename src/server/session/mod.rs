@@ -45,6 +45,7 @@ use std::time::{Duration, Instant};
 /// A protocol lets others have a turn once it has published or replied this much, or taken this long.
 const BYTES_PER_TURN: usize = 1 << 20;
 const LONGEST_TURN: Duration = Duration::from_micros(250);
+const LOOKS_PER_READING: usize = 4;
 
 /// One connection's protocol. It turns bytes into calls and back.
 pub(crate) trait Protocol {
@@ -94,6 +95,8 @@ pub(crate) struct Session<'a> {
     publishes: Option<PendingPublish>,
     replied: usize,
     started: Option<Instant>,
+    /// Calls of `must_stop`.
+    looks: usize,
     turn: Turn,
 }
 
@@ -136,6 +139,7 @@ impl<'a> Session<'a> {
             publishes: None,
             replied: 0,
             started: None,
+            looks: 0,
             turn,
         }
     }
@@ -205,7 +209,10 @@ impl<'a> Session<'a> {
     /// Whether the protocol must leave the rest of its input for later.
     #[inline]
     pub(crate) fn must_stop(&mut self) -> bool {
-        let is_long = self.started.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN;
+        // Reading the clock costs as much as a short request, but much less than a batch of publishes.
+        self.looks += 1;
+        let is_time_to_look = self.looks % LOOKS_PER_READING == 1 || self.turn.load.bytes > 0;
+        let is_long = is_time_to_look && self.started.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN;
         let most = if self.rights().is_authenticated { BYTES_PER_TURN } else { services::ANONYMOUS_REPLIES };
         self.turn.has_yielded = is_long || self.replied() + self.turn.load.bytes > most;
         self.turn.is_closing || self.turn.has_yielded || self.peer.wait != Wait::None

@@ -72,16 +72,15 @@ impl Poll {
 
     /// It leaves out the messages up to `seen`.
     fn reply(&self, session: &mut Session<'_>, polled: &Polled, seen: Timestamp) -> PollReply {
-        let (mut count, mut bytes, mut last) = (0, 0, 0);
-        let new = polled.messages_with_channels().filter(|(_, message)| message.timestamp > seen);
-        let messages = new.take(self.count).take_while(|(_, message)| {
-            let has_room = bytes < MAX_BYTES;
-            if has_room {
-                (count, bytes, last) = (count + 1, bytes + message.data.len(), message.timestamp);
+        let (mut messages, mut bytes) = (Vec::with_capacity(polled.len().min(self.count)), 0);
+        polled.messages_with_channels().for_each(|(channel, message)| {
+            if message.timestamp > seen && bytes < MAX_BYTES && messages.len() < self.count {
+                bytes += message.data.len();
+                messages.push((channel, message));
             }
-            has_room
         });
-        let body = session.delivery.encode_poll(self.encoding, self.is_pattern.then_some(&self.name), messages);
+        let (count, last) = (messages.len(), messages.last().map_or(0, |last| last.1.timestamp));
+        let body = session.delivery.encode_poll(self.encoding, self.is_pattern.then_some(&self.name), &messages);
         let cursor = if count == polled.len() { polled.cursor.max(last) } else { last };
         PollReply { cursor, gap: polled.gap, count, body }
     }

@@ -38,6 +38,8 @@ impl Session<'_> {
     /// Publishes in order, and has `ack` tell the outcome of each message.
     #[inline]
     pub(crate) fn publish_each(&mut self, mut pushes: &[Push<'_, &[u8]>], mark: u8, ack: impl Acknowledge + Clone) {
+        // Its own messages must come before the reply to its next request.
+        self.peer.input_time = None;
         while !pushes.is_empty() {
             let check = |(index, push): (usize, &Push<'_, &[u8]>)| {
                 let longest = push.payloads.iter().map(|payload| payload.len()).max().unwrap_or(0);

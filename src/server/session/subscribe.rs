@@ -61,6 +61,10 @@ impl Session<'_> {
     /// Returns a fresh cursor for all of its topics, after those messages and before all others.
     pub(crate) fn catch_up(&mut self) -> Option<Timestamp> {
         self.delivery.catch_up();
+        self.commit()
+    }
+
+    fn commit(&mut self) -> Option<Timestamp> {
         if self.delivery.has_live_frames(self.key) {
             self.flush();
         }
@@ -74,7 +78,10 @@ impl Session<'_> {
             return false;
         }
         let goal = *self.peer.input_time.get_or_insert_with(|| self.delivery.now());
-        self.catch_up();
+        if !self.delivery.has_encoded(goal) {
+            self.delivery.catch_up();
+        }
+        self.commit();
         let must = !self.delivery.has_sent(self.key, goal);
         if must {
             self.peer.wait = Wait::Messages(goal);

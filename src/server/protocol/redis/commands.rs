@@ -2,7 +2,7 @@
 
 use super::pubsub::{Answer, Kind, Publish};
 use super::{Redis, Replies, clients, encode, handshake, info, is, is_subscribed, parse, pubsub, replay};
-use crate::server::session::{Failure, Session, Status};
+use crate::server::session::{Failure, Session, Status, parse_cursor};
 
 /// A command's arguments, without its name.
 pub(super) type Arguments<'a> = &'a [&'a [u8]];
@@ -56,15 +56,23 @@ pub(super) fn integer(word: &[u8]) -> Outcome<i64> {
 }
 
 /// A RESP2 subscriber may run it.
-const SUBSCRIBED: u8 = 1;
+const SUBSCRIBED: u16 = 1;
 /// It runs at once in a transaction.
-const UNQUEUED: u8 = 2;
+const UNQUEUED: u16 = 2;
 /// It answers with pushes, which `CLIENT REPLY` does not silence.
-const PUSHES: u8 = 4;
+const PUSHES: u16 = 4;
 /// A client with no rights at all may run it.
-const ANONYMOUS: u8 = 8;
+const ANONYMOUS: u16 = 8;
 /// A RESP2 subscriber may run it if the server has credentials, so that it can renew its token.
-const RENEWS: u8 = 16;
+const RENEWS: u16 = 16;
+/// It says nothing about earlier messages, and so need not wait for them, however far behind a subscriber is.
+const AT_ONCE: u16 = 32;
+/// It may follow a publish that is still on its way.
+const PUBLISHES: u16 = 64;
+/// Its second argument is a cursor.
+const POLLS: u16 = 128;
+/// Every second argument is a cursor.
+const RESUMES: u16 = 256;
 const ANY: usize = usize::MAX;
 
 pub(super) struct Command {
@@ -72,29 +80,29 @@ pub(super) struct Command {
     name: &'static str,
     /// The least and the most arguments.
     arity: (usize, usize),
-    flags: u8,
+    flags: u16,
     run: fn(&mut Redis, &mut Session<'_>, Arguments<'_>) -> Outcome,
 }
 
 /// Where Redis checks for too many arguments only when the command runs, so does the handler.
 #[rustfmt::skip]
 const COMMANDS: &[Command] = &[
-    Command { name: "publish", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Receivers, a) },
-    Command { name: "spublish", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Shard, Answer::Receivers, a) },
-    Command { name: "tmq.push", arity: (2, 2), flags: 0, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Cursor, a) },
-    Command { name: "tmq.poll", arity: (2, ANY), flags: 0, run: |s, c, a| s.poll(c, Kind::Channel, a) },
-    Command { name: "tmq.ppoll", arity: (2, ANY), flags: 0, run: |s, c, a| s.poll(c, Kind::Pattern, a) },
-    Command { name: "tmq.subscribe", arity: (2, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.resume(c, Kind::Channel, a) },
-    Command { name: "tmq.psubscribe", arity: (2, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.resume(c, Kind::Pattern, a) },
-    Command { name: "tmq.now", arity: (1, 1), flags: SUBSCRIBED, run: |_, c, a| replay::now(c, a) },
-    Command { name: "tmq.cursors", arity: (1, 1), flags: 0, run: Redis::cursors },
-    Command { name: "subscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Channel, a) },
-    Command { name: "psubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Pattern, a) },
-    Command { name: "ssubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.subscribe(c, Kind::Shard, a) },
+    Command { name: "publish", arity: (2, 2), flags: PUBLISHES | AT_ONCE, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Receivers, a) },
+    Command { name: "subscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES | AT_ONCE, run: |s, c, a| s.subscribe(c, Kind::Channel, a) },
+    Command { name: "psubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES | AT_ONCE, run: |s, c, a| s.subscribe(c, Kind::Pattern, a) },
     Command { name: "unsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.unsubscribe(c, Kind::Channel, a) },
     Command { name: "punsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.unsubscribe(c, Kind::Pattern, a) },
-    Command { name: "sunsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.unsubscribe(c, Kind::Shard, a) },
     Command { name: "ping", arity: (0, ANY), flags: SUBSCRIBED, run: |s, c, a| handshake::ping(c, s.dialect, a) },
+    Command { name: "spublish", arity: (2, 2), flags: PUBLISHES | AT_ONCE, run: |s, c, a| s.publish(c, Publish::Shard, Answer::Receivers, a) },
+    Command { name: "tmq.push", arity: (2, 2), flags: PUBLISHES | AT_ONCE, run: |s, c, a| s.publish(c, Publish::Plain, Answer::Cursor, a) },
+    Command { name: "tmq.poll", arity: (2, ANY), flags: POLLS, run: |s, c, a| s.poll(c, Kind::Channel, a) },
+    Command { name: "tmq.ppoll", arity: (2, ANY), flags: POLLS, run: |s, c, a| s.poll(c, Kind::Pattern, a) },
+    Command { name: "tmq.subscribe", arity: (2, ANY), flags: SUBSCRIBED | PUSHES | RESUMES | AT_ONCE, run: |s, c, a| s.resume(c, Kind::Channel, a) },
+    Command { name: "tmq.psubscribe", arity: (2, ANY), flags: SUBSCRIBED | PUSHES | RESUMES | AT_ONCE, run: |s, c, a| s.resume(c, Kind::Pattern, a) },
+    Command { name: "tmq.now", arity: (1, 1), flags: SUBSCRIBED, run: |_, c, a| replay::now(c, a) },
+    Command { name: "tmq.cursors", arity: (1, 1), flags: 0, run: Redis::cursors },
+    Command { name: "ssubscribe", arity: (1, ANY), flags: SUBSCRIBED | PUSHES | AT_ONCE, run: |s, c, a| s.subscribe(c, Kind::Shard, a) },
+    Command { name: "sunsubscribe", arity: (0, ANY), flags: SUBSCRIBED | PUSHES, run: |s, c, a| s.unsubscribe(c, Kind::Shard, a) },
     Command { name: "multi", arity: (0, 0), flags: UNQUEUED, run: Redis::multi },
     Command { name: "exec", arity: (0, 0), flags: UNQUEUED | PUSHES, run: Redis::exec },
     Command { name: "discard", arity: (0, 0), flags: UNQUEUED, run: Redis::discard },
@@ -102,7 +110,7 @@ const COMMANDS: &[Command] = &[
     Command { name: "quit", arity: (0, ANY), flags: SUBSCRIBED | UNQUEUED | ANONYMOUS, run: |_, c, _| handshake::quit(c) },
     Command { name: "reset", arity: (0, 0), flags: SUBSCRIBED | UNQUEUED | ANONYMOUS, run: Redis::reset },
     Command { name: "hello", arity: (0, ANY), flags: ANONYMOUS, run: Redis::hello },
-    Command { name: "auth", arity: (1, ANY), flags: ANONYMOUS | RENEWS, run: Redis::auth },
+    Command { name: "auth", arity: (1, ANY), flags: ANONYMOUS | RENEWS | AT_ONCE, run: Redis::auth },
     Command { name: "select", arity: (1, 1), flags: 0, run: |_, c, a| handshake::select(c, a) },
     Command { name: "info", arity: (0, ANY), flags: 0, run: |s, c, a| info::info(c, s.dialect, a) },
     Command { name: "config|get", arity: (1, ANY), flags: 0, run: |s, c, a| info::config_get(c, s.dialect, a) },
@@ -138,7 +146,7 @@ fn help(session: &mut Session<'_>, container: &str) -> Outcome {
 /// The command that `words`, which is not empty, begins with, and its arguments.
 pub(super) fn find<'a>(words: Arguments<'a>) -> Outcome<(&'static Command, Arguments<'a>)> {
     let (name, arguments) = (words[0], &words[1..]);
-    if let Some(command) = COMMANDS.iter().find(|command| is(name, command.name) && !name.contains(&b'|')) {
+    if let Some(command) = COMMANDS.iter().find(|command| is(name, command.name)).filter(|_| !name.contains(&b'|')) {
         return Ok((command, arguments));
     }
     let container = ["client", "config", "pubsub"].into_iter().find(|container| is(name, container));
@@ -177,11 +185,27 @@ impl Command {
     }
 }
 
+/// Also puts a subscriber's messages before the reply.
+fn must_wait(session: &mut Session<'_>, flags: u16, arguments: Arguments<'_>) -> bool {
+    let cursors = if flags & RESUMES != 0 { usize::MAX } else { usize::from(flags & POLLS != 0) };
+    let mut cursors = arguments.iter().skip(1).step_by(2).take(cursors).filter_map(|since| parse_cursor(since).ok());
+    if flags & PUBLISHES != 0 && is_subscribed(session) {
+        session.catch_up();
+    }
+    (flags & PUBLISHES == 0 && session.must_wait_for_replies())
+        || cursors.any(|since| session.must_wait_for_cursor(since))
+        || (flags & AT_ONCE == 0 && session.must_wait_for_messages())
+}
+
 impl Redis {
-    /// Checks a request, and then runs it or queues it.
-    pub(super) fn dispatch(&mut self, session: &mut Session<'_>, words: Arguments<'_>) {
-        let checked = find(words)
-            .and_then(|(command, arguments)| command.check(session, arguments).map(|()| (command, arguments)));
+    /// Checks a request, and then runs it or queues it. Returns false if it must be left for a later turn.
+    pub(super) fn dispatch(&mut self, session: &mut Session<'_>, words: Arguments<'_>) -> bool {
+        let found = find(words);
+        if must_wait(session, found.as_ref().map_or(0, |found| found.0.flags), &words[1..]) {
+            return false;
+        }
+        let checked =
+            found.and_then(|(command, arguments)| command.check(session, arguments).map(|()| (command, arguments)));
         match checked {
             Ok((command, arguments)) if self.transaction.is_none() || command.flags & UNQUEUED != 0 => {
                 self.run(session, command, arguments)
@@ -189,6 +213,7 @@ impl Redis {
             Ok(_) => self.reply(session, |redis, session| redis.queue(session, words)),
             Err(refusal) => self.reply(session, |redis, _| Err(redis.reject(words[0], refusal))),
         }
+        true
     }
 
     pub(super) fn run(&mut self, session: &mut Session<'_>, command: &Command, arguments: Arguments<'_>) {

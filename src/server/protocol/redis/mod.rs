@@ -11,7 +11,7 @@ mod pubsub;
 mod replay;
 mod transaction;
 
-use crate::server::session::{Cue, Poll, Protocol, Session, parse_cursor};
+use crate::server::session::{Cue, Poll, Protocol, Session};
 use crate::{Push, mark};
 use commands::Refusal;
 use encode::Dialect;
@@ -139,29 +139,28 @@ impl Redis {
                 continue;
             }
             publishes.flush(session);
-            match request {
+            let (len, has_run) = match request {
                 Ok(Request::Incomplete) => return used,
-                Ok(Request::Array(_)) if must_wait(session, &words) => return used,
-                Ok(Request::Inline(_, words)) if must_wait(session, &words) => return used,
-                Ok(Request::Array(len)) => {
-                    self.execute(session, &words);
-                    used += len;
+                Ok(Request::Array(len)) => (len, self.execute(session, &words)),
+                Ok(Request::Inline(len, words)) if !is_http(&words) => {
+                    (len, self.execute(session, &Vec::from_iter(words.iter().map(Vec::as_slice))))
                 }
-                Ok(Request::Inline(_, words)) if is_http(&words) => session.close(),
-                Ok(Request::Inline(len, words)) => {
-                    self.execute(session, &words.iter().map(Vec::as_slice).collect::<Vec<_>>());
-                    used += len;
-                }
+                Ok(Request::Inline(..)) => break session.close(),
                 Err(Fatal(text)) => {
                     encode::error(session.out, format!("ERR {text}").as_bytes());
-                    session.close();
+                    break session.close();
                 }
+            };
+            if !has_run {
+                break;
             }
+            used += len;
             if session.must_stop() {
                 return used;
             }
             may_batch = self.may_batch(session);
         }
+        used
     }
 
     /// Whether nothing can come between a publish and its reply, or take the reply's place.
@@ -172,45 +171,17 @@ impl Redis {
             && session.rights().is_authenticated
     }
 
-    fn execute(&mut self, session: &mut Session<'_>, words: &[&[u8]]) {
-        if !words.is_empty() {
-            self.dispatch(session, words);
+    /// Returns false if the request must be left for a later turn.
+    fn execute(&mut self, session: &mut Session<'_>, words: &[&[u8]]) -> bool {
+        if !words.is_empty() && !self.dispatch(session, words) {
+            return false;
         }
         self.replies = match self.replies {
             Replies::SkipNext => Replies::SkipThis,
             Replies::SkipThis if self.poll.is_none() => Replies::On,
             unchanged => unchanged,
         };
-    }
-}
-
-/// Whether a request must be left for a later turn. That also puts a subscriber's messages before the reply.
-fn must_wait(session: &mut Session<'_>, words: &[impl AsRef<[u8]>]) -> bool {
-    let Some((name, arguments)) = words.split_first() else { return false };
-    let is_one_of = |names: &[&str]| names.iter().any(|known| is(name.as_ref(), known));
-    // Only publishes may follow a publish that is still on its way.
-    let is_publish = is_one_of(&["publish", "spublish", "tmq.push"]);
-    if !is_publish && session.must_wait_for_replies() {
-        return true;
-    }
-    let is_resume = is_one_of(&["tmq.subscribe", "tmq.psubscribe"]);
-    if is_resume || is_one_of(&["tmq.poll", "tmq.ppoll"]) {
-        let cursors = arguments.iter().skip(1).step_by(2).take(if is_resume { usize::MAX } else { 1 });
-        if cursors
-            .filter_map(|since| parse_cursor(since.as_ref()).ok())
-            .any(|since| session.must_wait_for_cursor(since))
-        {
-            return true;
-        }
-    }
-    if !is_subscribed(session) {
-        false
-    } else if is_publish || is_resume || is_one_of(&["subscribe", "psubscribe", "ssubscribe", "auth"]) {
-        // These say nothing about earlier messages, and must work however far behind the subscriber is.
-        session.catch_up();
-        false
-    } else {
-        session.must_wait_for_messages()
+        true
     }
 }
 

@@ -243,6 +243,9 @@ impl Backplane {
             lost.fail(&in_doubt());
         }
         let Some(sent) = state.sent.pop_front_if(|sent| sent.number == number) else { return Vec::new() };
+        if !state.queue.is_empty() {
+            self.flush();
+        }
         if now < state.deadline(sent.due) {
             state.healthy_until = Some(now + PATIENCE + 2 * HEARTBEAT);
             self.is_warm.store(true, SeqCst);

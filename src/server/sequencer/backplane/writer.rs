@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 /// An entry takes no further batch past this size.
 const ENTRY_BYTES: usize = 1 << 20;
+const SMALL_ENTRY: usize = 8 << 10;
 /// The stream keeps entries for this much longer than `max_age`, for a node that is cut off.
 const GRACE: Duration = Duration::from_secs(10);
-/// The pause between entries while other nodes may be waiting to hear how far this one has delivered.
+/// The longest pause while messages are waiting, or other nodes may be waiting to hear how far this one has delivered.
 const URGENT_PAUSE: Duration = Duration::from_millis(5);
 
 struct Writer<'a> {
@@ -55,8 +56,10 @@ impl Writer<'_> {
     fn gather(&mut self, pause: Duration) -> (Batch, String) {
         let (backplane, start) = (self.backplane, Instant::now());
         let mut state = backplane.state();
-        while state.queue.is_empty() {
-            let pause = if state.credit.is_report_urgent() { pause.min(URGENT_PAUSE) } else { pause };
+        // An entry costs much more than a message, so a few messages wait for the entry that is on its way.
+        while state.queue.is_empty() || (state.queued_bytes < SMALL_ENTRY && !state.sent.is_empty()) {
+            let is_urgent = state.credit.is_report_urgent() || !state.queue.is_empty();
+            let pause = if is_urgent { pause.min(URGENT_PAUSE) } else { pause };
             let Some(left) = pause.checked_sub(start.elapsed()) else { break };
             state = backplane.has_work.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
         }
