@@ -132,6 +132,7 @@ pub fn tables() -> Vec<(&'static str, Vec<Case>)> {
             rate("SSE, 100 subscribers", WEB, web(Way::Events, 100)),
             rate("SSE, 1,000 subscribers", WEB, web(Way::Events, 1000)),
             case("SSE, 1,000 subscribers that resume together", Unit::PerCpuSecond, &[Tmq], crowds::resume),
+            rate("SSE, 1,000 subscribers, `format=json`", &[Tmq], web(Way::JsonEvents, 1000)),
             rate("SSE, 1,000 subscribers to two channels each", &[Tmq], Flow { channels: 2, each: 2, ..web(Way::Events, 1000) }),
             case("POST, pipelined", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| web(Way::Post, 0).run(it).per_cpu_second),
             case("POST from 50 clients", Unit::PerCpuSecond, &[Tmq, Nchan], move |it| Flow { publishers: 50, window: 1, ..web(Way::Post, 0) }.run(it).per_cpu_second),

@@ -21,6 +21,8 @@ pub enum Way {
     WebSocket,
     /// Publishers use WebSocket. Bun has no such subscribers, and uses WebSocket for them too.
     Events,
+    /// Events that are objects, as those of several channels are.
+    JsonEvents,
     /// Publishers POST, and subscribers use WebSocket.
     Post,
 }
@@ -46,7 +48,7 @@ impl Dialect<'_> {
     }
 
     fn is_web(self) -> bool {
-        matches!(self.way, Way::WebSocket | Way::Events | Way::Post)
+        matches!(self.way, Way::WebSocket | Way::Events | Way::JsonEvents | Way::Post)
     }
 
     fn native(self) -> Link {
@@ -80,10 +82,11 @@ impl Dialect<'_> {
     pub fn subscriber(self, names: &[String]) -> Link {
         let (contender, first) = (self.server.contender, &names[0]);
         let mut link;
-        if self.way == Way::Events && contender != Contender::Bun {
+        if matches!(self.way, Way::Events | Way::JsonEvents) && contender != Contender::Bun {
             link = Link::open(self.server, self.server.http);
             let query: String = names.iter().map(|name| format!("channel={name}&")).collect();
-            let head = self.head("GET", &format!("/events?{query}"), &format!("/sub/{first}"));
+            let format = if self.way == Way::JsonEvents { "format=json" } else { "" };
+            let head = self.head("GET", &format!("/events?{query}{format}"), &format!("/sub/{first}"));
             link.call(head + "Accept: text/event-stream\r\n\r\n", b"\n\n", 1);
         } else if self.is_web() {
             link = self.websocket(&format!("/sub/{first}"));
@@ -133,7 +136,7 @@ impl Dialect<'_> {
     pub fn publisher(self, channel: &str) -> Link {
         match self.way {
             Way::Post => Link::open(self.server, self.server.http),
-            Way::WebSocket | Way::Events => self.websocket(&format!("/pub/{channel}")),
+            Way::WebSocket | Way::Events | Way::JsonEvents => self.websocket(&format!("/pub/{channel}")),
             _ => self.native(),
         }
     }
@@ -147,13 +150,13 @@ impl Dialect<'_> {
                 let _ = write!(to, "{head}Content-Length: {len}\r\n\r\n");
                 ""
             }
-            Way::WebSocket | Way::Events if self.server.contender.is_tmq() => {
+            Way::WebSocket | Way::Events | Way::JsonEvents if self.server.contender.is_tmq() => {
                 let start = [r#"{"type":"publish","channel":""#, channel, r#"","data":""#].concat();
                 masked(start.len() + len + 2, to);
                 to.extend_from_slice(start.as_bytes());
                 "\"}"
             }
-            Way::WebSocket | Way::Events => {
+            Way::WebSocket | Way::Events | Way::JsonEvents => {
                 masked(len, to);
                 ""
             }
@@ -194,7 +197,7 @@ impl Dialect<'_> {
     pub fn reply_mark(self) -> Option<&'static [u8]> {
         match self.way {
             Way::Post => Some(b"HTTP/1.1 2"),
-            Way::WebSocket | Way::Events => None,
+            Way::WebSocket | Way::Events | Way::JsonEvents => None,
             Way::Stream if !self.server.contender.is_tmq() => Some(b"$"),
             _ => Some(if self.is_nats() { b"O" } else { b":" }),
         }

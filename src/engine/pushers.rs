@@ -100,8 +100,12 @@ impl Drop for Pusher<'_> {
 impl Pushers {
     #[inline(always)]
     fn take(&self, index: usize, announced: u64) -> Option<Pusher<'_>> {
-        let stripe = &(0..index / BLOCK).fold(self, |block, _| block.more.get_or_default()).stripes[index % BLOCK];
+        let stripe = self.stripes.get(index).map_or_else(|| self.later_stripe(index), |stripe| &**stripe);
         stripe.announced.compare_exchange(FREE, announced, SeqCst, SeqCst).ok().map(|_| Pusher(stripe, index))
+    }
+
+    fn later_stripe(&self, index: usize) -> &Stripe {
+        &(0..index / BLOCK).fold(self, |block, _| block.more.get_or_default()).stripes[index % BLOCK]
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use crate::relay::{Mode, Relay};
 use crate::server::*;
 use crate::support::*;
 use serde_json::json;
+use std::io::Write;
 use std::thread;
 use std::time::Duration;
 
@@ -141,4 +142,27 @@ fn a_node_without_its_history_refuses_subscriptions_with_cursors_and_pattern_pol
         assert!(reply.starts_with("-TRYAGAIN"), "{words:?}: {reply}");
     }
     assert_eq!(node.get("/patterns/a%2A").status, 503);
+}
+
+#[test]
+fn a_connection_that_keeps_publishing_still_gets_its_replay() {
+    let redis = Redis::start();
+    let node = node(redis.address, "");
+    publish_numbers(&node, 0..2000, 1000, on("a"));
+    let (mut client, mut received) = (node.connect(), 0);
+    client.call(&["HELLO", "3"]);
+    let mut publisher = client.0.get_ref().try_clone().unwrap();
+    client.send([publish("b", b"").repeat(500), request(&["TMQ.SUBSCRIBE", "a", "0"])].concat());
+    let keep_publishing = move || publisher.write_all(&publish("b", b"").repeat(50));
+    let flood = thread::spawn(move || std::iter::repeat_with(keep_publishing).find(Result::is_err));
+    let started = std::time::Instant::now();
+    while received < 2000 {
+        assert!(started.elapsed() < PATIENCE, "only {received} have come");
+        if let Some(Frame::List(items)) = client.frame().filter(|frame| frame.to_string().starts_with("[message")) {
+            assert_eq!(number_of(&text(items[2].bytes())), received);
+            received += 1;
+        }
+    }
+    client.0.get_ref().shutdown(std::net::Shutdown::Both).unwrap();
+    flood.join().unwrap();
 }

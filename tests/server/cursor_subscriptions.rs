@@ -202,3 +202,27 @@ fn one_name_beyond_a_clients_rights_refuses_the_whole_command() {
     confirmed(&mut client, "psubscribe out.* 1");
     assert_refused(&mut client, &format!("AUTH {}", token("--subscribe other")), "NOPERM");
 }
+
+#[test]
+fn a_gateway_resumes_its_channels_one_at_a_time_with_short_long_and_lost_backlogs() {
+    let server = start("");
+    // Past 128 topics it stays live, unless a backlog is over a mebibyte.
+    let channels = Vec::from_iter((0..200).map(|n| format!("user.{n}")));
+    let cursor = server.post("other", "").parse().unwrap();
+    let backlog = |n: u64| (10 * n..10 * n + n % 4, if n % 50 == 3 { 600_000 } else { 10 });
+    for protocol in [Protocol::Cursors, Protocol::WebSocket] {
+        let mut follower = Follower::live(&server, protocol, &["live"]);
+        for (n, channel) in (0..).zip(&channels) {
+            let ((numbers, len), is_lost) = (backlog(n), n % 7 == 0);
+            if protocol == Protocol::Cursors {
+                publish_numbers(&server, numbers.clone(), len, on(channel));
+            }
+            // Cursor 1 is older than the server.
+            follower.subscribe(&[(channel, Some(if is_lost { 1 } else { cursor }))]);
+            assert!(matches!(follower.next(), Item::Subscribed { .. }), "{protocol:?} {n}");
+            assert!(!is_lost || matches!(follower.next(), Item::Gap { .. }), "{protocol:?} {n}");
+            publish_numbers(&server, n..n + 1, 10, on("live"));
+            follower.expect(numbers.chain([n]));
+        }
+    }
+}

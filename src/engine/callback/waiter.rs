@@ -9,7 +9,7 @@ use crate::engine::channel::Channel;
 use crate::engine::log::Cursor;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicBool, AtomicUsize, CopyOnWrite, Relaxed, Stack};
-use crate::engine::{ChannelHandle, Polled, Timestamp};
+use crate::engine::{ChannelHandle, NOW, Polled, Timestamp};
 use std::sync::Arc;
 
 type Handler = Box<dyn FnOnce(&Polled) + Send>;
@@ -129,7 +129,7 @@ impl Shared {
         let held = handle.channel().again();
         let channel = &*held;
         let mut cursor = self.start(channel, since);
-        let must_wait = !cursor.has_gap() && self.end(channel) == cursor.sequence();
+        let must_wait = !cursor.has_gap() && (since == NOW || self.end(channel) == cursor.sequence());
         cursor.release_all();
         handle.set_weight(1);
         let waiter = Arc::new(Waiter {

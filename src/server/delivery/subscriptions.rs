@@ -37,7 +37,11 @@ impl Delivery {
                 Some(Err(error)) => outcome = Err(error),
                 None => topics[index].1 = self.position_of(key, token).cursor(),
             }
-            if is_new && self.has(key, token) { self.topics.announce(token, 0) } else { self.topics.release(token) }
+            if is_new && outcome.is_ok() && self.subscribers[key].is_subscribed() {
+                self.topics.announce(token, 0)
+            } else {
+                self.topics.release(token)
+            }
         }
         backlog.into_iter().for_each(|backlog| self.add_backlog(key, &asked, backlog));
         outcome
@@ -88,7 +92,7 @@ impl Delivery {
         self.topics.announce(token, 1);
         self.encode(self.limits.burst);
         self.settle(key);
-        if !self.has(key, token) {
+        if !self.subscribers[key].is_subscribed() {
             return;
         }
         self.make_view_private(key, self.views[self.subscribers[key].view].encoding);

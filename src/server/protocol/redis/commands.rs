@@ -146,7 +146,10 @@ fn help(session: &mut Session<'_>, container: &str) -> Outcome {
 /// The command that `words`, which is not empty, begins with, and its arguments.
 pub(super) fn find<'a>(words: Arguments<'a>) -> Outcome<(&'static Command, Arguments<'a>)> {
     let (name, arguments) = (words[0], &words[1..]);
-    if let Some(command) = COMMANDS.iter().find(|command| is(name, command.name)).filter(|_| !name.contains(&b'|')) {
+    let mut lower = [0; 16];
+    let lower = lower.get_mut(..name.len()).unwrap_or_default();
+    lower.iter_mut().zip(name).for_each(|(lower, byte)| *lower = byte.to_ascii_lowercase());
+    if let Some(command) = COMMANDS.iter().find(|command| command.name.as_bytes() == lower && !name.contains(&b'|')) {
         return Ok((command, arguments));
     }
     let container = ["client", "config", "pubsub"].into_iter().find(|container| is(name, container));
