@@ -1,12 +1,16 @@
 //! Real C99 and C++17 programs, built with every warning fatal and run under valgrind.
 
+#[path = "support/library.rs"]
+mod library;
+
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
-/// Where cargo has put `libtmq.so`: beside this test.
-fn library_folder() -> PathBuf {
-    std::env::current_exe().unwrap().parent().unwrap().into()
+fn library_folder() -> &'static Path {
+    static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| library::library(&["test", "--test", "c"]));
+    LIBRARY.parent().unwrap()
 }
 
 #[track_caller]

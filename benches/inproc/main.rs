@@ -1,6 +1,9 @@
 //! Fan-out between two threads: tmq through its C ABI, beside ZeroMQ's inproc sockets and tokio's
 //! broadcast channel. Only messages that arrive are counted. Prints a Markdown table of medians.
 
+#[path = "../../tests/support/library.rs"]
+mod library;
+
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,7 +16,7 @@ const RUNS: usize = 3;
 const WAYS: [&str; 6] = ["tmq", "tmq-batch", "tmq-single", "tmq-epoll", "zeromq", "tokio"];
 
 fn build_driver() -> PathBuf {
-    let library = std::env::current_exe().unwrap().with_file_name("libtmq.so");
+    let library = library::library(&["bench", "--bench", "inproc"]);
     let driver = Path::new(env!("CARGO_TARGET_TMPDIR")).join("inproc-driver");
     let mut cc = Command::new("cc");
     cc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-pthread", "-Iinclude", "benches/inproc/driver.c", "-lzmq", "-o"]);
