@@ -67,7 +67,7 @@ fn server_flags() -> impl Iterator<Item = Flag<Options>> {
         Flag::<Options>::new("allow-host", HOST, |it| &mut it.allow_host)
             .help("A name under which a server without credentials may be reached, beside localhost and addresses; may be repeated"),
         Flag::<Options>::new("heartbeat", INTERVAL, |it| &mut it.heartbeat)
-            .help("How often SSE and WebSocket clients get a fresh cursor, which also keeps proxies open"),
+            .help("How often SSE, WebSocket and TMQ.SUBSCRIBE clients get a fresh cursor, which also keeps proxies open"),
         Flag::<Options>::new("request-timeout", INTERVAL, |it| &mut it.request_timeout)
             .help("How long a client has to authenticate, to send an HTTP head, and to send each 64 KiB of a body"),
         Flag::<Options>::new("idle-timeout", INTERVAL, |it| &mut it.idle_timeout)
