@@ -27,7 +27,6 @@ impl Delivery {
         let (mut outcome, now) = (topics.iter().try_for_each(acquire), self.now());
         // Otherwise the feeds would get older messages of the new topics.
         let is_current = self.catch_up_to(now);
-        self.commit(key);
         let backlog = (is_current && outcome.is_ok()).then(|| self.read_backlog(key, &asked, now, encoding)).flatten();
         for (index, &(token, since)) in asked.iter().enumerate() {
             let is_new = outcome.is_ok() && !self.subscribers[key].is_cut_off && !self.has(key, token);
@@ -90,7 +89,7 @@ impl Delivery {
     pub(crate) fn unsubscribe(&mut self, key: usize, topic: Topic<'_>) {
         let Some(token) = self.topics.reader.find(topic).filter(|&token| self.has(key, token)) else { return };
         self.topics.announce(token, 1);
-        self.encode(self.limits.burst);
+        self.encode(usize::MAX);
         self.settle(key);
         if !self.subscribers[key].is_subscribed() {
             return;

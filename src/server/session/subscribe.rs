@@ -58,7 +58,12 @@ impl Session<'_> {
     }
 
     /// Puts the messages that have been published before the next reply, unless the subscriber is far behind.
-    /// Returns a fresh cursor for all of its topics, after those messages and before all others.
+    pub(crate) fn put_messages_first(&mut self) {
+        self.delivery.encode(usize::MAX);
+        self.commit();
+    }
+
+    /// The same, and returns a fresh cursor for all of its topics, after those messages and before all others.
     pub(crate) fn catch_up(&mut self) -> Option<Timestamp> {
         self.delivery.catch_up();
         self.commit()

@@ -192,8 +192,8 @@ impl Command {
 fn must_wait(session: &mut Session<'_>, flags: u16, arguments: Arguments<'_>) -> bool {
     let cursors = if flags & RESUMES != 0 { usize::MAX } else { usize::from(flags & POLLS != 0) };
     let mut cursors = arguments.iter().skip(1).step_by(2).take(cursors).filter_map(|since| parse_cursor(since).ok());
-    if flags & PUBLISHES != 0 && is_subscribed(session) {
-        session.catch_up();
+    if flags & AT_ONCE != 0 && is_subscribed(session) {
+        session.put_messages_first();
     }
     (flags & PUBLISHES == 0 && session.must_wait_for_replies())
         || cursors.any(|since| session.must_wait_for_cursor(since))
