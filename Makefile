@@ -14,7 +14,7 @@ RELEASE := $(TARGET)/release
 DIST := $(TARGET)/dist
 SOURCES := Cargo.toml Cargo.lock $(shell find src -type f)
 
-.PHONY: all install uninstall erlang nif bench bench-erlang header test tools lint loom sanitize fuzz soak
+.PHONY: all install uninstall erlang nif bench bench-erlang header test test-erlang test-install tools lint loom sanitize fuzz soak
 .DELETE_ON_ERROR:
 
 all: $(DIST)/libtmq.a $(DIST)/libtmq.so.$(VERSION)
@@ -94,9 +94,10 @@ tools:
 
 test: tools all erlang
 	$(CARGO) test --locked
-	$(MAKE) -j2 --output-sync loom sanitize
-	tests/install.sh
-	tests/erlang.sh
+	$(MAKE) -j2 --output-sync loom sanitize test-erlang test-install
+
+test-erlang test-install:
+	unset MAKEFLAGS MFLAGS; tests/$(@:test-%=%).sh
 
 lint: tools
 	$(CARGO) fmt --all --check
@@ -115,7 +116,7 @@ lint: tools
 	test -f $(TARGET)/otp.plt || dialyzer --quiet --build_plt --output_plt $(TARGET)/otp.plt --apps erts kernel stdlib
 	dialyzer --quiet --plt $(TARGET)/otp.plt -Wunmatched_returns -Werror_handling --src $(ERLANG)/src
 
-# `make test` runs these two side by side, and cargo and rustc warn of a job server that they cannot reach.
+# `make test` runs these side by side, and cargo and rustc warn of a job server that they cannot reach.
 loom:
 	unset MAKEFLAGS MFLAGS; RUSTFLAGS="--cfg tmq_loom" $(CARGO) test --locked --no-default-features --lib --target-dir $(TARGET)/loom models
 
