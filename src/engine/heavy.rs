@@ -1,6 +1,6 @@
 //! What a heavy channel has beyond its record: a log of its own, and those who follow that.
 
-use super::history::Weight;
+use super::history::Footprint;
 use super::log::Log;
 use super::name::Label;
 use super::patterns::Matches;
@@ -20,7 +20,7 @@ pub(crate) struct Heavy {
     pub(crate) readers: Roster<Watcher>,
     /// Readers that found no seat in the record. They keep the channel heavy.
     pub(crate) holders: AtomicUsize,
-    pub(crate) weight: Weight,
+    pub(crate) footprint: Footprint,
     /// Its place in the history's order of age.
     pub(crate) due: AtomicU64,
     pub(crate) id: u64,
@@ -37,7 +37,7 @@ impl Heavy {
             matches: Matches::default(),
             readers: Roster::default(),
             holders: AtomicUsize::new(0),
-            weight: Weight::default(),
+            footprint: Footprint::default(),
             due: AtomicU64::new(due),
             id,
             born,

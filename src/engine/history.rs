@@ -1,4 +1,4 @@
-//! The books on heavy channels: where each segment is, what each channel weighs, and when it next expires.
+//! The books on heavy channels: where each segment is, how many bytes each channel takes, and when it next expires.
 //!
 //! A segment is entered here just after it is linked, and removed just after it is trimmed. The
 //! logs are right without these entries, so a thread that stalls in between only slows a search.
@@ -27,7 +27,7 @@ const TICKET_BITS: u32 = 54;
 pub(crate) struct History {
     /// Every segment, under its channel's id and its first timestamp.
     segments: OrderedMap<(u64, Timestamp), (Arc<Segment>, Arc<Heavy>)>,
-    /// Every channel with history, under its [`Weight::rank`].
+    /// Every channel with history, under its [`Footprint::rank`].
     ranking: OrderedMap<u64, Arc<Heavy>>,
     /// Every heavy channel, under its id and a time that is no later than the end of its oldest segment.
     /// A race can leave it a second entry, which moves on until it meets the first.
@@ -37,11 +37,11 @@ pub(crate) struct History {
 }
 
 #[derive(Default)]
-pub(crate) struct Weight {
+pub(crate) struct Footprint {
     /// `bytes:44 matches:20`. The bytes of its segments are signed, because a trim can be booked
     /// before its append.
     size: AtomicU64,
-    /// `class:10 ticket:54`, or 0 if unranked. Weights within an eighth of each other share a class,
+    /// `class:10 ticket:54`, or 0 if unranked. Footprints within an eighth of each other share a class,
     /// so few changes move a channel. Tickets are unique and count down: the longest in a class is first.
     rank: AtomicU64,
 }
@@ -74,12 +74,12 @@ impl History {
         self.bytes.load(SeqCst).max(0) as usize
     }
 
-    pub(crate) fn weight(channel: &Heavy) -> usize {
-        with_overhead(channel, channel.weight.size.load(SeqCst)).max(0) as usize
+    pub(crate) fn footprint(channel: &Heavy) -> usize {
+        with_overhead(channel, channel.footprint.size.load(SeqCst)).max(0) as usize
     }
 
     pub(crate) fn has_new_matches(channel: &Heavy) -> bool {
-        channel.weight.size.load(SeqCst) as i64 & MATCHES != matches(channel)
+        channel.footprint.size.load(SeqCst) as i64 & MATCHES != matches(channel)
     }
 
     /// Books a segment that was just linked.
@@ -101,16 +101,16 @@ impl History {
         self.charge(channel, -((lease.bytes() + SEGMENT_OVERHEAD) as isize));
     }
 
-    /// Adds `bytes` to a channel's weight, and counts its matches anew.
+    /// Adds `bytes` to a channel's footprint, and counts its matches anew.
     pub(crate) fn charge(&self, channel: &Arc<Heavy>, bytes: isize) {
         let matches = matches(channel);
         let changed = |size: u64| ((size as i64 & !MATCHES) + ((bytes as i64) << MATCH_BITS) + matches) as u64;
-        let before = channel.weight.size.try_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
+        let before = channel.footprint.size.try_update(SeqCst, SeqCst, |size| Some(changed(size))).unwrap_or_default();
         self.bytes.fetch_add(with_overhead(channel, changed(before)) - with_overhead(channel, before), SeqCst);
         // Whoever swaps a rank out removes its entry, so one entry remains however threads race.
         loop {
-            let class = class(Self::weight(channel));
-            if channel.weight.rank.load(SeqCst) >> TICKET_BITS == class {
+            let class = class(Self::footprint(channel));
+            if channel.footprint.rank.load(SeqCst) >> TICKET_BITS == class {
                 return;
             }
             let mut rank = 0;
@@ -118,7 +118,7 @@ impl History {
                 rank = class << TICKET_BITS | !self.tickets.fetch_add(1, Relaxed) & ((1 << TICKET_BITS) - 1);
                 self.ranking.insert(rank, Arc::clone(channel));
             }
-            let old = channel.weight.rank.swap(rank, SeqCst);
+            let old = channel.footprint.rank.swap(rank, SeqCst);
             if old != 0 {
                 self.ranking.remove(&old);
             }
@@ -166,8 +166,8 @@ fn matches(channel: &Heavy) -> i64 {
     (channel.matches.len() as i64).min(MATCHES)
 }
 
-/// The leading four bits of `weight`, and their position.
-fn class(weight: usize) -> u64 {
-    let Some(log) = weight.checked_ilog2() else { return 0 };
-    u64::from(log) << 3 | (weight as u64 * 8) >> log & 7
+/// The leading four bits of `footprint`, and their position.
+fn class(footprint: usize) -> u64 {
+    let Some(log) = footprint.checked_ilog2() else { return 0 };
+    u64::from(log) << 3 | (footprint as u64 * 8) >> log & 7
 }

@@ -32,7 +32,7 @@ impl Shared {
         let name = channel.name();
         let (first, pushed, bytes) = match channel.head(guard) {
             Head::Closed => return None,
-            Head::Heavy(heavy) => (heavy.log.head().first(), heavy.log.tail().1.sequence, History::weight(&heavy)),
+            Head::Heavy(heavy) => (heavy.log.head().first(), heavy.log.tail().1.sequence, History::footprint(&heavy)),
             Head::Light(chain) => {
                 let messages = self.light.newest_first(&chain).map_while(|leased| leased);
                 let sizes = messages.map(|leased| Light::size(name, leased.get().message.data.len()));

@@ -255,7 +255,7 @@ impl Engine {
     /// Calls `callback` with every event of `topic` after the cursor `since`.
     ///
     /// What is already there is replayed before this returns. Later events arrive on a pushing
-    /// thread, or on the engine's courier thread if a pusher has done its share. Calls come in
+    /// thread, or on the engine's callback worker thread if a pusher has done its share. Calls come in
     /// order and never overlap. A callback may push, subscribe and unsubscribe. It holds up the
     /// push that runs it, so slow work belongs in a [`Reader`]. If it panics, the panic is counted
     /// and the subscription goes on.
@@ -279,7 +279,7 @@ impl Engine {
         callback: impl FnMut(Event<'_>) + Send + 'static,
         announce: impl FnOnce(Subscription),
     ) -> Result<()> {
-        self.0.workers.start_courier(&self.0.shared)?;
+        self.0.workers.start_callback_worker(&self.0.shared)?;
         Callback::subscribe(self, topic.into(), since, Box::new(callback), announce)
     }
 
@@ -306,7 +306,7 @@ impl Engine {
         callback: impl FnOnce(&Polled) + Send + 'static,
         announce: impl FnOnce(Subscription),
     ) -> Result<()> {
-        self.0.workers.start_courier(&self.0.shared)?;
+        self.0.workers.start_callback_worker(&self.0.shared)?;
         self.shared().wait(self.channel(channel)?, since, limit, Box::new(callback), announce);
         Ok(())
     }
@@ -337,7 +337,7 @@ impl Engine {
         self.shared().patterns.distinct()
     }
 
-    /// The engine's figures.
+    /// The engine's metrics.
     pub fn stats(&self) -> Stats {
         self.shared().stats()
     }

@@ -2,7 +2,7 @@
 
 use super::heavy::Heavy;
 use super::light::Leased;
-use super::log::{Cursor, Excerpt};
+use super::log::{Position, Excerpt};
 use super::{Gap, Message, Timestamp};
 use std::fmt;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub struct Polled {
     /// Set if messages are missing before the first one here. For a pattern, they may be missing among them too.
     pub gap: Option<Gap>,
     /// In a channel, the position after the gap and before the messages.
-    pub(crate) start: Cursor,
+    pub(crate) start: Position,
     pub(crate) pieces: Vec<Piece>,
 }
 
@@ -77,7 +77,7 @@ impl Piece {
 
 impl Polled {
     pub(crate) fn nothing(cursor: Timestamp, gap: Option<Gap>) -> Self {
-        Self { cursor, gap, start: Cursor::default(), pieces: Vec::new() }
+        Self { cursor, gap, start: Position::default(), pieces: Vec::new() }
     }
 
     /// The messages, oldest first.

@@ -236,7 +236,7 @@ impl Shared {
             // A batch's messages are all equally new, so they may share a segment however little came before.
             let expected_bytes =
                 payloads.iter().take(8192).map(|payload| Self::heavy_size(payload.as_ref())).sum::<usize>();
-            let max_bytes = self.largest_segment(History::weight(heavy).max(3 * expected_bytes));
+            let max_bytes = self.largest_segment(History::footprint(heavy).max(3 * expected_bytes));
             Growth { quick: self.retention() / 4, expected_bytes, max_bytes }
         };
         let how = Append { pool: &self.pool, growth, mark };
@@ -280,10 +280,10 @@ impl Shared {
         8 * (1 + record_words(payload.len()))
     }
 
-    /// A segment leaves whole, so it is a small part of its channel's `weight`. Otherwise the segments
+    /// A segment leaves whole, so it is a small part of its channel's `footprint`. Otherwise the segments
     /// that hold the newest quarter of the memory could fill all of it.
-    pub(crate) fn largest_segment(&self, weight: usize) -> usize {
-        (weight / 3).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
+    pub(crate) fn largest_segment(&self, footprint: usize) -> usize {
+        (footprint / 3).max(SMALL_SEGMENT).min(self.config.max_memory / 64)
     }
 
     /// Returns whether it has reported to the shared counts.

@@ -5,7 +5,7 @@
 
 use super::channel::{Channel, Head};
 use super::heavy::Heavy;
-use super::log::{Cursor, Next};
+use super::log::{Position, Next};
 use super::polled::Piece;
 use super::shared::Shared;
 use super::sync::{Relaxed, SeqCst};
@@ -36,11 +36,11 @@ impl Reach {
 /// The position after both `since` and `cutoff`, with a gap for what the channel had after `since` and
 /// before that position. All of its messages are later than `born`.
 pub(crate) fn resume(
-    seek: impl Fn(Timestamp) -> Cursor,
+    seek: impl Fn(Timestamp) -> Position,
     born: Timestamp,
     since: Timestamp,
     cutoff: Timestamp,
-) -> Cursor {
+) -> Position {
     let mut cursor = seek(since.max(cutoff));
     if cursor.previous() > since {
         let asked = seek(since);
@@ -56,10 +56,10 @@ pub(crate) fn resume(
 
 impl Shared {
     /// The position of the first message that is later than `time` and still kept.
-    fn seek(&self, channel: &Channel, time: Timestamp, guard: &Guard) -> Cursor {
+    fn seek(&self, channel: &Channel, time: Timestamp, guard: &Guard) -> Position {
         'again: loop {
             let gone = match channel.head(guard) {
-                Head::Heavy(heavy) => match Cursor::seek(&self.history.of(&heavy), time) {
+                Head::Heavy(heavy) => match Position::seek(&self.history.of(&heavy), time) {
                     cursor if cursor.is_at_close() => {
                         self.demote(channel, &heavy, guard);
                         continue;
@@ -73,13 +73,13 @@ impl Shared {
                             continue 'again;
                         };
                         if timestamp <= time {
-                            return Cursor::at(chain.end() - later as u64, timestamp);
+                            return Position::at(chain.end() - later as u64, timestamp);
                         }
                     }
                     chain.gone
                 }
             };
-            return Cursor::at(gone.sequence, gone.previous());
+            return Position::at(gone.sequence, gone.previous());
         }
     }
 
@@ -90,11 +90,11 @@ impl Shared {
     }
 
     /// The position after `since` in `channel`, with a gap if the name had later messages that are gone.
-    pub(crate) fn start(&self, channel: &Channel, since: Timestamp) -> Cursor {
+    pub(crate) fn start(&self, channel: &Channel, since: Timestamp) -> Position {
         self.start_within(channel, since, Reach::MaxAge)
     }
 
-    pub(crate) fn start_within(&self, channel: &Channel, since: Timestamp, reach: Reach) -> Cursor {
+    pub(crate) fn start_within(&self, channel: &Channel, since: Timestamp, reach: Reach) -> Position {
         let guard = &crossbeam_epoch::pin();
         let seek = |time| self.seek(channel, time, guard);
         if since == NOW {
@@ -119,7 +119,7 @@ impl Shared {
     }
 
     /// Reads up to `limit` messages on from `position`. It stops short of a gap that follows some.
-    pub(crate) fn read(&self, channel: &Channel, mut position: Cursor, limit: usize) -> Polled {
+    pub(crate) fn read(&self, channel: &Channel, mut position: Position, limit: usize) -> Polled {
         let (guard, mut polled) = (&crossbeam_epoch::pin(), Polled::nothing(0, None));
         loop {
             let head = channel.head(guard);
@@ -152,7 +152,7 @@ impl Shared {
     }
 
     /// Returns false if the log has closed, with nothing left to read.
-    fn read_log(&self, heavy: &Arc<Heavy>, position: &mut Cursor, limit: usize, polled: &mut Polled) -> bool {
+    fn read_log(&self, heavy: &Arc<Heavy>, position: &mut Position, limit: usize, polled: &mut Polled) -> bool {
         let (index, mut count) = (self.history.of(heavy), 0);
         polled.begin_at(position);
         loop {
@@ -220,8 +220,8 @@ impl Shared {
 
 impl Polled {
     /// Has the messages begin at `position`, and takes over its gap.
-    fn begin_at(&mut self, position: &mut Cursor) {
+    fn begin_at(&mut self, position: &mut Position) {
         self.gap = position.take_gap().map(|later| later.joined_to(self.gap)).or(self.gap);
-        (self.start, self.cursor) = (Cursor::at(position.sequence(), position.previous()), position.previous());
+        (self.start, self.cursor) = (Position::at(position.sequence(), position.previous()), position.previous());
     }
 }

@@ -1,6 +1,6 @@
 //! The state behind every handle to one engine, and the life of its channels.
 
-use super::callback::Courier;
+use super::callback::CallbackWorker;
 use super::channel::{Channel, Head, Held};
 use super::directory::{Directory, Hint, Retired};
 use super::history::History;
@@ -32,7 +32,7 @@ pub(crate) struct Shared {
     pub(crate) odometer: Odometer,
     pub(crate) patterns: Patterns,
     pub(crate) pool: Arc<Pool>,
-    pub(crate) courier: Courier,
+    pub(crate) callback_worker: CallbackWorker,
     pub(crate) counters: Counters,
     /// Called by the housekeeper when much memory has been freed.
     pub(crate) after_shrinking: OnceLock<Box<dyn Fn() + Send + Sync>>,
@@ -52,7 +52,7 @@ impl Shared {
             odometer: Odometer::new(config.max_memory),
             patterns: Patterns::default(),
             pool: Arc::default(),
-            courier: Courier::default(),
+            callback_worker: CallbackWorker::default(),
             counters: Counters::default(),
             after_shrinking: OnceLock::new(),
             started,

@@ -3,7 +3,7 @@
 use super::shared::Shared;
 use super::sync::{AtomicU64, Relaxed};
 
-/// An engine's figures. Each is exact once the engine is quiet; they are not read at one instant.
+/// An engine's metrics. Each is exact once the engine is quiet; they are not read at one instant.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
 pub struct Stats {

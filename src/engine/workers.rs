@@ -1,4 +1,4 @@
-//! The engine's two threads: the housekeeper, and the courier, which starts with the first callback.
+//! The engine's two threads: the housekeeper, and the callback worker, which starts with the first callback.
 
 use super::shared::Shared;
 use super::sync::{MODEL_CHECKING, SeqCst};
@@ -38,19 +38,19 @@ impl Workers {
         Ok(workers)
     }
 
-    pub(crate) fn start_courier(&self, shared: &Arc<Shared>) -> Result<()> {
-        if MODEL_CHECKING || shared.courier.thread.get().is_some() {
+    pub(crate) fn start_callback_worker(&self, shared: &Arc<Shared>) -> Result<()> {
+        if MODEL_CHECKING || shared.callback_worker.thread.get().is_some() {
             return Ok(());
         }
         let mut threads = self.threads.lock().unwrap_or_else(PoisonError::into_inner);
-        if shared.courier.thread.get().is_none() {
-            let for_courier = Arc::clone(shared);
-            let thread = self.spawn("tmq-courier", move || {
-                if !for_courier.run_handed_over() {
+        if shared.callback_worker.thread.get().is_none() {
+            let for_worker = Arc::clone(shared);
+            let thread = self.spawn("tmq-callbacks", move || {
+                if !for_worker.run_handed_over() {
                     thread::park();
                 }
             })?;
-            shared.courier.thread.get_or_init(|| thread.thread().clone());
+            shared.callback_worker.thread.get_or_init(|| thread.thread().clone());
             threads.push(thread);
         }
         Ok(())

@@ -74,7 +74,7 @@ fn one_push_does_a_bounded_share_of_an_endless_echo() {
         let _echo = engine.subscribe(topic, NOW, echo).unwrap();
         engine.push("a", "first").unwrap();
         assert_eq!(counts[1].load(SeqCst), 257);
-        eventually("the courier goes on", || counts[0].load(SeqCst) > 10_000);
+        eventually("the callback worker goes on", || counts[0].load(SeqCst) > 10_000);
     }
 }
 
@@ -191,23 +191,23 @@ fn a_slow_callback_with_a_backlog_holds_another_up_for_one_call() {
     for slow_topic in ["slow".into(), Topic::pattern("slow*")] {
         let (engine, slow_calls, fast_calls) =
             (engine(), Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(Vec::new())));
-        let is_courier = || thread::current().name() == Some("tmq-courier");
+        let is_worker = || thread::current().name() == Some("tmq-callbacks");
         // Each pushes a backlog from inside its first call, which is more than that push will deliver.
         let (inner, calls) = (engine.clone(), slow_calls.clone());
         let slow = move |event: tmq::Event<'_>| match describe(event).as_str() {
             "first" => _ = inner.push_batch("slow", &["backlog"; 2000]).unwrap(),
-            _ if is_courier() => _ = (thread::sleep(Duration::from_millis(10)), calls.fetch_add(1, SeqCst)),
+            _ if is_worker() => _ = (thread::sleep(Duration::from_millis(10)), calls.fetch_add(1, SeqCst)),
             _ => {}
         };
         let (inner, calls, sink) = (engine.clone(), slow_calls.clone(), fast_calls.clone());
         let fast = move |event: tmq::Event<'_>| match describe(event).as_str() {
             "first" => _ = inner.push_batch("fast", &["backlog"; 260]).unwrap(),
-            _ => sink.lock().unwrap().push((is_courier(), calls.load(SeqCst))),
+            _ => sink.lock().unwrap().push((is_worker(), calls.load(SeqCst))),
         };
         let _subscriptions =
             [engine.subscribe(slow_topic, NOW, slow).unwrap(), engine.subscribe("fast", NOW, fast).unwrap()];
         engine.push("slow", "first").unwrap();
-        eventually("the courier is busy", || slow_calls.load(SeqCst) > 0);
+        eventually("the callback worker is busy", || slow_calls.load(SeqCst) > 0);
         engine.push("fast", "first").unwrap();
         let handed_over = slow_calls.load(SeqCst);
         eventually("the fast one has all", || fast_calls.lock().unwrap().len() == 260);

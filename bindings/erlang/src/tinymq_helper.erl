@@ -1,6 +1,6 @@
 %% @private
 %% Does what native code cannot: it reaches other nodes, looks into mailboxes, and logs.
-%% Its chores are queued natively and struck off when done, so a crash loses none.
+%% Its tasks are queued natively and struck off when done, so a crash loses none.
 -module(tinymq_helper).
 -behaviour(gen_server).
 
@@ -20,7 +20,7 @@ start_link(Lane) -> gen_server:start_link(?MODULE, Lane, []).
 -spec init(tinymq_nif:lane()) -> {ok, state()}.
 init(Lane) ->
     ok = tinymq_nif:attach(Lane, self()),
-    self() ! chores,
+    self() ! tasks,
     {ok, #{lane => Lane, done => 0, watched => #{}}}.
 
 -spec handle_call(term(), gen_server:from(), state()) -> {reply, {error, unknown_call}, state()}.
@@ -30,11 +30,11 @@ handle_call(_Request, _From, State) -> {reply, {error, unknown_call}, State}.
 handle_cast(_Request, State) -> {noreply, State}.
 
 -spec handle_info(term(), state()) -> {noreply, state()}.
-handle_info(chores, #{lane := Lane, done := Done} = State) ->
-    case tinymq_nif:next_chore(Lane, Done) of
-        {Number, Chore} when is_integer(Number) ->
-            self() ! chores,
-            {noreply, do(Chore, State#{done := Number})};
+handle_info(tasks, #{lane := Lane, done := Done} = State) ->
+    case tinymq_nif:next_task(Lane, Done) of
+        {Number, Task} when is_integer(Number) ->
+            self() ! tasks,
+            {noreply, do(Task, State#{done := Number})};
         _ ->
             {noreply, State}
     end;
@@ -44,7 +44,7 @@ handle_info({'DOWN', _, process, Pid, _}, #{watched := Watched} = State) when is
 handle_info(_Other, State) ->
     {noreply, State}.
 
--spec do(tinymq_nif:chore(), state()) -> state().
+-spec do(tinymq_nif:task(), state()) -> state().
 do({send, Pid, Message}, State) ->
     Pid ! Message,
     State;

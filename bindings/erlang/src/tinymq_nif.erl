@@ -5,14 +5,14 @@
 -export([start/5, stop/0, set_max_age/1, push/3, push_dirty/3, push_term/2, now/1, poll/4, poll_dirty/4]).
 -export([wait/4, wait_dirty/4, follow/4, follow_pattern/4, leave/3, subscribers/1, stats/0]).
 -export([cursor/0, poll_pattern/4]).
--export([listen/1, stop_listening/1, attach/2, next_chore/2, resume/2, forget/1]).
--export_type([name/0, polled/0, lane/0, chore/0]).
+-export([listen/1, stop_listening/1, attach/2, next_task/2, resume/2, forget/1]).
+-export_type([name/0, polled/0, lane/0, task/0]).
 -on_load(load/0).
 
 -type name() :: binary() | string() | {binary()}.
 -type polled() :: {tinymq:timestamp(), [term()], 0 | tinymq:missed()}.
 -type lane() :: local | remote.
--type chore() ::
+-type task() ::
     {send, pid(), term()}
     | {watch, pid()}
     | {check, pid(), Sent :: pos_integer(), Foreign :: non_neg_integer()}
@@ -94,8 +94,8 @@ stop_listening(_Port) -> ?NATIVE.
 -spec attach(lane(), pid()) -> or_failure(ok).
 attach(_Lane, _Helper) -> ?NATIVE.
 
--spec next_chore(lane(), non_neg_integer()) -> or_failure({pos_integer(), chore()} | none).
-next_chore(_Lane, _Done) -> ?NATIVE.
+-spec next_task(lane(), non_neg_integer()) -> or_failure({pos_integer(), task()} | none).
+next_task(_Lane, _Done) -> ?NATIVE.
 
 -spec resume(pid(), non_neg_integer()) -> or_failure(ok).
 resume(_Pid, _Foreign) -> ?NATIVE.

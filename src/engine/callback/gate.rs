@@ -118,7 +118,7 @@ impl<T> Gate<T> {
     fn drop_value_and_leave(&self) {
         // SAFETY: this thread set `BUSY`.
         let value = self.value.with_mut(|value| unsafe { (*value).take() });
-        // A destructor is user code too, and may be running on a stranger's push.
+        // A destructor is user code too, and may be running inside another thread's push.
         contain(|| drop(value));
         self.state.store(CLOSED, SeqCst);
     }

@@ -2,7 +2,7 @@
 //!
 //! After its append, a pusher tries each subscription's [gate](gate). If it gets in, it delivers
 //! whatever that subscription lacks: its own messages, and at most [`HELPING_LIMIT`] of others'.
-//! What is left then goes to the courier, a thread of the engine's.
+//! What is left then goes to the callback worker, a thread of the engine's.
 
 mod gate;
 mod stream;
@@ -46,7 +46,7 @@ trait Subscriber: Send + Sync {
 
     fn end(&self);
 
-    /// Set while the subscriber is on the courier's list.
+    /// Set while the subscriber is on the callback worker's list.
     fn handed_over(&self) -> &AtomicBool;
 }
 
@@ -99,7 +99,7 @@ pub(crate) struct Fresh<'a> {
 }
 
 #[derive(Default)]
-pub(crate) struct Courier {
+pub(crate) struct CallbackWorker {
     list: Stack<Arc<dyn Subscriber>>,
     pub(crate) thread: OnceLock<Thread>,
 }
@@ -151,15 +151,15 @@ impl Shared {
 
     fn hand_over(&self, subscriber: Arc<dyn Subscriber>) {
         if !subscriber.handed_over().swap(true, SeqCst) {
-            self.courier.list.push(subscriber);
+            self.callback_worker.list.push(subscriber);
         }
         // Even if it was on the list: whoever put it there may have stalled before this.
-        self.courier.thread.get().inspect(|thread| thread.unpark());
+        self.callback_worker.thread.get().inspect(|thread| thread.unpark());
     }
 
-    /// Gives each subscriber on the courier's list one turn. Returns whether there were any.
+    /// Gives each subscriber on the callback worker's list one turn. Returns whether there were any.
     pub(crate) fn run_handed_over(&self) -> bool {
-        let subscribers = self.courier.list.take();
+        let subscribers = self.callback_worker.list.take();
         let any = !subscribers.is_empty();
         for subscriber in subscribers {
             subscriber.handed_over().swap(false, SeqCst);

@@ -2,7 +2,7 @@
 
 use super::gate::{Gate, Turn};
 use super::{Fresh, HELPING_LIMIT, Subscriber, Subscription};
-use crate::engine::log::Cursor;
+use crate::engine::log::Position;
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicBool, AtomicU64, MODEL_CHECKING, Release};
@@ -10,8 +10,8 @@ use crate::engine::{ChannelHandle, Engine, Event, Name, Origin, Reader, Result, 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The courier goes on to the next subscriber after the call that passes this.
-const COURIER_TURN: Duration = Duration::from_millis(1);
+/// The callback worker goes on to the next subscriber after the call that passes this.
+const WORKER_TURN: Duration = Duration::from_millis(1);
 
 /// The most messages that a callback keeps in memory while it runs.
 const READ_AHEAD: usize = 256;
@@ -32,7 +32,7 @@ enum Source {
 
 struct Followed {
     handle: ChannelHandle,
-    cursor: Cursor,
+    position: Position,
     seat: Option<Seat>,
 }
 
@@ -52,13 +52,13 @@ impl Callback {
     ) -> Result<()> {
         let shared = engine.shared();
         shared.config.check_topic(topic)?;
-        let (source, position) = match topic {
+        let (source, sequence) = match topic {
             Topic::Channel(name) => Self::follow(engine, name, since)?,
             Topic::Pattern(_) => (Source::Pattern(Box::new(engine.reader())), 0),
         };
         let callback = Arc::new(Self {
             gate: Gate::new((source, handler)),
-            position: AtomicU64::new(position),
+            position: AtomicU64::new(sequence),
             handed_over: AtomicBool::new(false),
         });
         announce(Subscription { subscriber: Arc::clone(&callback) as _ });
@@ -83,10 +83,10 @@ impl Callback {
 
     fn follow(engine: &Engine, name: Name<'_>, since: Timestamp) -> Result<(Source, u64)> {
         let handle = engine.channel(name)?;
-        let mut cursor = engine.shared().start(handle.channel(), since);
-        cursor.release_all();
-        let position = cursor.sequence();
-        Ok((Source::Channel(Followed { handle, cursor, seat: None }), position))
+        let mut position = engine.shared().start(handle.channel(), since);
+        position.release_all();
+        let sequence = position.sequence();
+        Ok((Source::Channel(Followed { handle, position, seat: None }), sequence))
     }
 
     /// Delivers at most `limit` events. Returns false if more are left.
@@ -134,39 +134,39 @@ impl Delivery<'_> {
 
     #[inline]
     fn channel(&mut self, followed: &mut Followed, handler: &mut Handler, fresh: Option<&Fresh<'_>>) -> Turn {
-        let Followed { handle, cursor, .. } = followed;
+        let Followed { handle, position, .. } = followed;
         let Name { namespace, bytes: channel } = handle.name();
         let origin = Origin { namespace, channel, pattern: None, token: Token::default() };
         let turn = match fresh {
             // The usual case needs no look at the log. Any later message has a pusher of its own,
             // who has yet to try the gate: had it been inside, it would have delivered this one.
-            Some(fresh) if cursor.skip(fresh.sequence, fresh.message.timestamp) => {
+            Some(fresh) if position.skip(fresh.sequence, fresh.message.timestamp) => {
                 self.call(handler, Event::Message(origin, fresh.message));
                 Turn::Done
             }
-            _ => self.channel_from_log(handle, cursor, handler, origin),
+            _ => self.channel_from_log(handle, position, handler, origin),
         };
-        self.callback.position.store(cursor.sequence(), Release);
+        self.callback.position.store(position.sequence(), Release);
         turn
     }
 
     fn channel_from_log(
         &mut self,
         handle: &ChannelHandle,
-        cursor: &mut Cursor,
+        position: &mut Position,
         handler: &mut Handler,
         origin: Origin<'_>,
     ) -> Turn {
-        while cursor.has_gap() || self.shared.end(handle.channel()) > cursor.sequence() {
+        while position.has_gap() || self.shared.end(handle.channel()) > position.sequence() {
             if self.left == 0 {
                 return Turn::Unfinished;
             }
-            let polled = self.shared.read(handle.channel(), std::mem::take(cursor), self.left.min(READ_AHEAD));
+            let polled = self.shared.read(handle.channel(), std::mem::take(position), self.left.min(READ_AHEAD));
             self.shared.count_gap(polled.gap.is_some());
             if polled.gap.is_some_and(|gap| !self.call(handler, Event::Gap(origin, gap))) {
                 return Turn::Close;
             }
-            *cursor = polled.start.clone();
+            *position = polled.start.clone();
             for message in polled.messages() {
                 if self.left == 0 {
                     break;
@@ -174,7 +174,7 @@ impl Delivery<'_> {
                 if !self.call(handler, Event::Message(origin, message)) {
                     return Turn::Close;
                 }
-                cursor.skip(cursor.sequence(), message.timestamp);
+                position.skip(position.sequence(), message.timestamp);
             }
         }
         Turn::Done
@@ -200,7 +200,7 @@ impl Delivery<'_> {
 impl Subscriber for Callback {
     fn catch_up(&self, shared: &Shared) -> bool {
         let (left, deadline) =
-            if MODEL_CHECKING { (1, None) } else { (usize::MAX, Some(Instant::now() + COURIER_TURN)) };
+            if MODEL_CHECKING { (1, None) } else { (usize::MAX, Some(Instant::now() + WORKER_TURN)) };
         let mut delivery = Delivery { callback: self, shared, left, free_until: 0, deadline };
         self.gate.run(|subscriber| delivery.turn(subscriber, None)) != Turn::Unfinished
     }

@@ -6,7 +6,7 @@
 use super::gate::{Gate, Turn};
 use super::{HELPING_LIMIT, Subscriber, Subscription};
 use crate::engine::channel::Channel;
-use crate::engine::log::Cursor;
+use crate::engine::log::Position;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicBool, AtomicUsize, CopyOnWrite, Relaxed, Stack};
 use crate::engine::{ChannelHandle, NOW, Polled, Timestamp};
@@ -53,7 +53,7 @@ struct Waiter {
 
 struct Pending {
     handle: ChannelHandle,
-    cursor: Cursor,
+    position: Position,
     limit: usize,
     handler: Option<Handler>,
 }
@@ -68,14 +68,14 @@ impl Waiter {
             let key = (self.sequence, pending.limit);
             let channel = pending.handle.channel();
             let polled = match last {
-                Some((read, polled)) if *read == key && !pending.cursor.has_gap() => polled,
+                Some((read, polled)) if *read == key && !pending.position.has_gap() => polled,
                 _ => {
-                    let polled = shared.read(channel, pending.cursor.clone(), pending.limit);
+                    let polled = shared.read(channel, pending.position.clone(), pending.limit);
                     if !polled.has_news() {
                         return Turn::Done;
                     }
                     // A gap that the waiter brought with it is not another's.
-                    let key = if pending.cursor.has_gap() { (0, 0) } else { key };
+                    let key = if pending.position.has_gap() { (0, 0) } else { key };
                     &mut last.insert((key, polled)).1
                 }
             };
@@ -128,13 +128,13 @@ impl Shared {
         // The waiter's own hold ends when it fires, which may be at once.
         let held = handle.channel().again();
         let channel = &*held;
-        let mut cursor = self.start(channel, since);
-        let must_wait = !cursor.has_gap() && (since == NOW || self.end(channel) == cursor.sequence());
-        cursor.release_all();
+        let mut position = self.start(channel, since);
+        let must_wait = !position.has_gap() && (since == NOW || self.end(channel) == position.sequence());
+        position.release_all();
         handle.set_weight(1);
         let waiter = Arc::new(Waiter {
-            sequence: cursor.sequence(),
-            gate: Gate::new(Pending { handle, cursor, limit: limit.max(1), handler: Some(handler) }),
+            sequence: position.sequence(),
+            gate: Gate::new(Pending { handle, position, limit: limit.max(1), handler: Some(handler) }),
             handed_over: AtomicBool::new(false),
         });
         announce(Subscription { subscriber: Arc::clone(&waiter) as _ });

@@ -20,12 +20,12 @@
 //! on, and gives it up when `head` leaves.
 #![allow(unsafe_code)]
 
-mod cursor;
+mod position;
 mod segment;
 mod shape;
 mod slot;
 
-pub(crate) use cursor::{Cursor, Excerpt, Index, Next, Run};
+pub(crate) use position::{Position, Excerpt, Index, Next, Run};
 pub(crate) use segment::{End, Lease, Segment, record_words};
 pub(crate) use shape::Growth;
 

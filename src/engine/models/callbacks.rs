@@ -25,7 +25,7 @@ fn subscribe_against_push() {
         let pusher = world.pusher(&["a", "a"]);
         let (seen, _subscription) = subscribe(world, "a".into(), zero);
         let pushed = pusher.join().unwrap();
-        world.run_courier();
+        world.run_callback_worker();
         assert_eq!(*seen.lock().unwrap(), in_order(pushed));
     });
 }
@@ -34,7 +34,7 @@ fn two_pushers_against_one_callback(world: &World, topic: Topic<'_>) {
     let (seen, _subscription) = subscribe(world, topic, NOW);
     let pusher = world.pusher(&["a"]);
     let pushed = [world.push("a"), pusher.join().unwrap()[0]];
-    world.run_courier();
+    world.run_callback_worker();
     assert_eq!(*seen.lock().unwrap(), in_order(pushed));
 }
 
@@ -80,7 +80,7 @@ fn two_pushers_against_two_waiters() {
         let waiters = [wait(world, NOW), wait(world, NOW)];
         let pusher = world.pusher(&["a"]);
         let first = world.push("a").min(pusher.join().unwrap()[0]);
-        world.run_courier();
+        world.run_callback_worker();
         waiters.iter().for_each(|(seen, _)| assert_eq!(*seen.lock().unwrap(), in_order([first])));
     });
 }

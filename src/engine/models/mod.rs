@@ -126,7 +126,7 @@ impl World {
         shared.trim(&heavy, &head, &head.end(), &shared.counters.evicted);
     }
 
-    fn run_courier(&self) {
+    fn run_callback_worker(&self) {
         while self.engine.shared().run_handed_over() {}
     }
 

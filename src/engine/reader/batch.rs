@@ -4,7 +4,7 @@ use super::unread::Leases;
 use super::{Following, Reader, Terms};
 use crate::engine::heavy::Heavy;
 use crate::engine::light::{Leased, Link};
-use crate::engine::log::{Cursor, Run};
+use crate::engine::log::{Position, Run};
 use crate::engine::name::Label;
 use crate::engine::park::Deadline;
 use crate::engine::patterns::Pattern;
@@ -87,7 +87,7 @@ impl<'a> Batch<'a> {
                 (origin(stored.name, *token), Ok(Messages::One(Some(stored.message))))
             }
             Part::Run { source, run } => {
-                (of_source(*source), Ok(Messages::Many(reader.sources.all[*source].cursor.messages(run))))
+                (of_source(*source), Ok(Messages::Many(reader.sources.all[*source].position.messages(run))))
             }
             Part::LogGap { source, gap } => (of_source(*source), Err(*gap)),
             Part::Gap { token, gap } => match reader.topic(*token) {
@@ -102,7 +102,7 @@ impl<'a> Batch<'a> {
 #[derive(Default)]
 pub struct Kept {
     _leases: Leases,
-    sources: Vec<(Cursor, Arc<Heavy>)>,
+    sources: Vec<(Position, Arc<Heavy>)>,
     patterns: Vec<Arc<Pattern>>,
     channels: Vec<ChannelHandle>,
 }
@@ -127,7 +127,7 @@ impl Reader {
         keys.dedup();
         for source in keys.iter().filter_map(|&key| self.sources.all.get(key)) {
             tokens.push(Token(source.owner.token as usize));
-            kept.sources.push((source.cursor.clone(), Arc::clone(&source.heavy)));
+            kept.sources.push((source.position.clone(), Arc::clone(&source.heavy)));
         }
         tokens.dedup();
         kept.patterns.extend(tokens.into_iter().filter_map(|token| match self.subscriptions.get(token.0)? {
@@ -172,7 +172,7 @@ impl Reader {
             }
             Part::Run { source, run } => {
                 let source = &self.sources.all[*source];
-                polled.pieces.push(Piece::Heavy(Arc::clone(&source.heavy), source.cursor.keep(run)));
+                polled.pieces.push(Piece::Heavy(Arc::clone(&source.heavy), source.position.keep(run)));
                 run.len()
             }
             Part::LogGap { gap, .. } | Part::Gap { gap, .. } => {

@@ -237,7 +237,7 @@ impl Reader {
                     continue;
                 };
                 if let Part::Run { run, .. } = &part {
-                    (count, bytes) = (count + run.len(), bytes + run.len() * source.cursor.bytes_per_message());
+                    (count, bytes) = (count + run.len(), bytes + run.len() * source.position.bytes_per_message());
                     self.delivered = source.taken;
                     if let (true, Following::Pattern(followed)) =
                         (super::is_for_pattern(source.owner), &mut self.subscriptions[source.owner.token as usize])

@@ -9,7 +9,7 @@ use super::unread::Entry;
 use super::{Following, NAMES_BELL, Reader, Terms, source_bell};
 use crate::engine::channel::{Channel, Head, Held, Seat};
 use crate::engine::inbox::{Inbox, Key};
-use crate::engine::log::Cursor;
+use crate::engine::log::Position;
 use crate::engine::sync::SeqCst;
 use crate::engine::{Name, Result, Timestamp, Token};
 use crossbeam_epoch::Guard;
@@ -83,14 +83,14 @@ impl Reader {
         }
         // A reader of one channel makes no fences, and a push that is under way must not land behind what it has had.
         shared.fence(&channel, self.delivered, guard);
-        let mut cursor = shared.start_within(&channel, since, terms.reach);
-        self.gaps.extend(cursor.take_gap().map(|gap| (token, gap)));
+        let mut position = shared.start_within(&channel, since, terms.reach);
+        self.gaps.extend(position.take_gap().map(|gap| (token, gap)));
         shared.reweigh(&channel, 0, terms.weight);
-        let (sequence, previous) = (cursor.sequence(), cursor.previous());
+        let (sequence, previous) = (position.sequence(), position.previous());
         let named =
             Named { channel, sequence, previous, rank: key.rank, weight: terms.weight, source: NO_SOURCE, is_seated };
         self.subscriptions.insert(Following::Channel(named));
-        self.read_channel(token, 0, cursor, guard);
+        self.read_channel(token, 0, position, guard);
         Ok(token)
     }
 
@@ -114,11 +114,11 @@ impl Reader {
         let Some(Following::Channel(named)) = self.subscriptions.get(token.0) else { return };
         match named.source() {
             Some(source) => self.sources.rang(source),
-            None => self.read_channel(token, known, Cursor::at(named.sequence, named.previous), guard),
+            None => self.read_channel(token, known, Position::at(named.sequence, named.previous), guard),
         }
     }
 
-    fn read_channel(&mut self, token: Token, known: Timestamp, mut cursor: Cursor, guard: &Guard) {
+    fn read_channel(&mut self, token: Token, known: Timestamp, mut position: Position, guard: &Guard) {
         let (shared, Following::Channel(named)) = (self.engine.shared(), &mut self.subscriptions[token.0]) else {
             return;
         };
@@ -128,14 +128,14 @@ impl Reader {
                 Head::Light(chain) => chain,
                 Head::Heavy(heavy) => {
                     let bell = self.bells.bell(source_bell(self.sources.all.vacant_key()));
-                    named.source = self.sources.add(shared, Arc::clone(&heavy), key, cursor, bell) as u32;
+                    named.source = self.sources.add(shared, Arc::clone(&heavy), key, position, bell) as u32;
                     return;
                 }
                 Head::Closed => unreachable!("a held channel does not close"),
             };
-            cursor.pass_lost(chain.gone.sequence, chain.gone.time);
-            self.gaps.extend(cursor.take_gap().map(|gap| (token, gap)));
-            (named.sequence, named.previous) = (cursor.sequence(), cursor.previous());
+            position.pass_lost(chain.gone.sequence, chain.gone.time);
+            self.gaps.extend(position.take_gap().map(|gap| (token, gap)));
+            (named.sequence, named.previous) = (position.sequence(), position.previous());
             let unread = if chain.floor() > known { (chain.end() - named.sequence) as usize } else { 0 };
             for leased in shared.light.newest_first(&chain).take(unread) {
                 let Some(leased) = leased else { continue 'again };
@@ -172,16 +172,16 @@ impl Reader {
     /// Goes back to notices, after the channel's log has closed.
     pub(super) fn leave_log(&mut self, token: Token, source: usize, guard: &Guard) {
         if let Following::Channel(named) = &mut self.subscriptions[token.0] {
-            let cursor = &self.sources.all[source].cursor;
-            (named.sequence, named.previous, named.source) = (cursor.sequence(), cursor.previous(), NO_SOURCE);
+            let position = &self.sources.all[source].position;
+            (named.sequence, named.previous, named.source) = (position.sequence(), position.previous(), NO_SOURCE);
             self.look_at_channel(token, 0, guard);
         }
     }
 
     /// How many of a channel's messages it has had, and the last one's timestamp. `None` while its log has a gap.
     pub(super) fn position(&self, named: &Named) -> Option<(u64, Timestamp)> {
-        match named.source().map(|source| &self.sources.all[source].cursor) {
-            Some(cursor) => (!cursor.has_gap()).then(|| (cursor.sequence(), cursor.previous())),
+        match named.source().map(|source| &self.sources.all[source].position) {
+            Some(position) => (!position.has_gap()).then(|| (position.sequence(), position.previous())),
             None => Some((named.sequence, named.previous)),
         }
     }

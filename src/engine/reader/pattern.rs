@@ -10,7 +10,7 @@ use crate::engine::callback::Callback;
 use crate::engine::channel::{Channel, Head};
 use crate::engine::inbox::Key;
 use crate::engine::light::{Entry, Link};
-use crate::engine::log::Cursor;
+use crate::engine::log::Position;
 use crate::engine::patterns::Pattern;
 use crate::engine::replay::resume;
 use crate::engine::{Gap, NOW, OLDEST, Timestamp, Token};
@@ -129,10 +129,10 @@ impl Reader {
         for entry in followed.pattern.introduced.iter() {
             let heavy = entry.value();
             followed.sources.entry(heavy.id).or_insert_with(|| {
-                let seek = |time| Cursor::seek(&shared.history.of(heavy), time);
-                let cursor = resume(seek, heavy.born, followed.delivered, followed.cutoff);
+                let seek = |time| Position::seek(&shared.history.of(heavy), time);
+                let position = resume(seek, heavy.born, followed.delivered, followed.cutoff);
                 let bell = self.bells.bell(source_bell(self.sources.all.vacant_key()));
-                self.sources.add(shared, Arc::clone(heavy), followed.pattern.key, cursor, bell)
+                self.sources.add(shared, Arc::clone(heavy), followed.pattern.key, position, bell)
             });
             entry.remove();
         }

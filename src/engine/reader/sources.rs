@@ -5,7 +5,7 @@ use super::bell::Bell;
 use crate::engine::Timestamp;
 use crate::engine::heavy::Heavy;
 use crate::engine::inbox::Key;
-use crate::engine::log::{Cursor, Next};
+use crate::engine::log::{Position, Next};
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicU64, MODEL_CHECKING, Release};
@@ -28,8 +28,8 @@ pub(crate) struct Watcher {
 pub(super) struct Source {
     pub(super) heavy: Arc<Heavy>,
     pub(super) owner: Key,
-    pub(super) cursor: Cursor,
-    /// The timestamp of the last message that it gave. The cursor may have passed lost ones since.
+    pub(super) position: Position,
+    /// The timestamp of the last message that it gave. The position may have passed lost ones since.
     pub(super) taken: Timestamp,
     watcher: Arc<Watcher>,
     seat: Seat,
@@ -77,18 +77,18 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    /// Follows a log from `cursor`. What is there already is in the queue when this returns.
-    pub(super) fn add(&mut self, shared: &Shared, heavy: Arc<Heavy>, owner: Key, cursor: Cursor, bell: Bell) -> usize {
-        let watcher = Arc::new(Watcher { bell, position: AtomicU64::new(cursor.sequence()) });
-        let (seat, mut cursor) = (heavy.readers.join(&watcher), cursor.in_log(heavy.id));
-        let next = cursor.peek(&shared.history.of(&heavy));
-        cursor.release_all();
+    /// Follows a log from `position`. What is there already is in the queue when this returns.
+    pub(super) fn add(&mut self, shared: &Shared, heavy: Arc<Heavy>, owner: Key, position: Position, bell: Bell) -> usize {
+        let watcher = Arc::new(Watcher { bell, position: AtomicU64::new(position.sequence()) });
+        let (seat, mut position) = (heavy.readers.join(&watcher), position.in_log(heavy.id));
+        let next = position.peek(&shared.history.of(&heavy));
+        position.release_all();
         self.added = self.added.wrapping_add(1);
         let rank = u64::from(owner.rank) << 32 | u64::from(self.added % u32::MAX);
         let key = self.all.insert(Source {
             heavy,
             owner,
-            cursor,
+            position,
             taken: 0,
             watcher,
             seat,
@@ -138,7 +138,7 @@ impl Sources {
         }
     }
 
-    /// Lets go of what the last batch pointed into. Unless `all`, a few cursors keep their place.
+    /// Lets go of what the last batch pointed into. Unless `all`, a few positions keep their place.
     #[inline]
     pub(super) fn release(&mut self, all: bool) {
         while let Some(key) = self.spent.pop() {
@@ -148,9 +148,9 @@ impl Sources {
         self.holding.retain(|&key| {
             let Some(source) = self.all.get_mut(key) else { return false };
             if keep {
-                source.cursor.release_passed()
+                source.position.release_passed()
             } else {
-                source.cursor.release_all()
+                source.position.release_all()
             }
             source.holding &= keep;
             keep
@@ -167,13 +167,13 @@ impl Sources {
                 return false;
             };
             let index = shared.history.of(&source.heavy);
-            let mut next = source.cursor.peek(&index);
+            let mut next = source.position.peek(&index);
             if next == Next::End && flag {
                 source.heavy.readers.flag(source.seat);
-                next = source.cursor.peek(&index);
+                next = source.position.peek(&index);
             }
             if flag {
-                source.cursor.release_all();
+                source.position.release_all();
             }
             match next {
                 Next::End if flag => source.state = State::Flagged,
@@ -244,16 +244,16 @@ impl Sources {
             others.map(|(timestamp, other)| timestamp.saturating_sub(u64::from(other < rank))).fold(horizon, u64::min);
         let source = &mut self.all[key];
         let index = shared.history.of(&source.heavy);
-        source.cursor.peek(&index);
-        let part = match source.cursor.take_gap() {
+        source.position.peek(&index);
+        let part = match source.position.take_gap() {
             Some(gap) => Some(Part::LogGap { source: key, gap }),
-            None => Some(source.cursor.take(limit, until))
+            None => Some(source.position.take(limit, until))
                 .filter(|run| run.len() > 0)
                 .map(|run| Part::Run { source: key, run }),
         };
-        source.watcher.position.store(source.cursor.sequence(), Release);
-        source.taken = source.cursor.previous();
-        let next = source.cursor.peek(&index);
+        source.watcher.position.store(source.position.sequence(), Release);
+        source.taken = source.position.previous();
+        let next = source.position.peek(&index);
         self.hold(key);
         self.place(key, next);
         Some((&self.all[key], part?))

@@ -23,7 +23,7 @@ pub(crate) const WRONG: &str = "the password or token is wrong";
 pub(crate) struct Rights {
     publish: Vec<String>,
     subscribe: Vec<String>,
-    /// It may see the server's figures, and see and close other connections.
+    /// It may see the server's metrics, and see and close other connections.
     pub(crate) is_admin: bool,
     /// It has shown credentials, or none are needed.
     pub(crate) is_authenticated: bool,
@@ -51,8 +51,8 @@ impl Rights {
     }
 
     /// When a connection that gets these `now` must end.
-    pub(crate) fn end(&self, now: Instant, strangers_time: Duration) -> Option<Instant> {
-        if self.is_authenticated { self.expires } else { Some(now + strangers_time) }
+    pub(crate) fn end(&self, now: Instant, anonymous_timeout: Duration) -> Option<Instant> {
+        if self.is_authenticated { self.expires } else { Some(now + anonymous_timeout) }
     }
 }
 

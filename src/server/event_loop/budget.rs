@@ -111,13 +111,13 @@ impl EventLoop {
         if self.budget.used() <= self.share() - self.share() / 16 {
             return;
         }
-        let weights = self.connections.iter().flat_map(|(key, connection)| {
+        let sizes = self.connections.iter().flat_map(|(key, connection)| {
             let own = connection.held.input + connection.held.output + self.delivery.outbox_bytes(key);
             [(self.delivery.frame_memory(key), key, true), (own, key, false)]
         });
-        let mut weights = Vec::from_iter(weights.filter(|weight| weight.0 > 0));
-        weights.sort_unstable_by_key(|weight| Reverse(weight.0));
-        for (_, key, is_frames) in weights {
+        let mut sizes = Vec::from_iter(sizes.filter(|size| size.0 > 0));
+        sizes.sort_unstable_by_key(|size| Reverse(size.0));
+        for (_, key, is_frames) in sizes {
             match self.connections.contains(key) && self.budget.used() > goal {
                 true if is_frames => self.delivery.drop_frames(key),
                 true if !self.delivery.drop_rest_of_frame(key) => self.shed(key),

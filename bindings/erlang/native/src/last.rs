@@ -123,7 +123,7 @@ impl Last {
         let entries = self.entries.pin();
         // Before the listing: a later push and look changes the entry, which then stays.
         let mut idle: Vec<_> = entries.iter().map(|(name, last)| (name.get(), last, last.load(SeqCst))).collect();
-        // A poll of each would count as a gap in the engine's figures.
+        // A poll of each would count as a gap in the engine's metrics.
         let channels = engine.channels();
         let with_history: foldhash::HashSet<_> = channels
             .iter()

@@ -1,11 +1,11 @@
 //! TinyMQ's own kind of subscription, which ends with its first delivery.
 //!
 //! The engine fires a waiter on the pushing thread. Inside a NIF call the delivery is collected, and
-//! sent before that call returns. Elsewhere, and whenever that cannot be done, the postman sends it.
+//! sent before that call returns. Elsewhere, and whenever that cannot be done, the sender thread sends it.
 
-use crate::hub::{Hub, Scheduler, WORK_PER_ITEM, warn_of_gap, work_to_decode};
+use crate::nif_state::{NifState, Scheduler, WORK_PER_ITEM, warn_of_gap, work_to_decode};
 use crate::last::OwnedName;
-use crate::postman::Job;
+use crate::sender_thread::Job;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::{self, Since, failure, microseconds};
 use rustler::{Encoder, Env, NifResult, Term};
@@ -45,12 +45,12 @@ impl Delivery {
         self.wait.is_some() || !self.polled.is_empty()
     }
 
-    pub(crate) fn message<'a>(&self, hub: &Hub, env: Env<'a>, list: Term<'a>) -> Term<'a> {
-        (hub.from(env), microseconds(self.polled.cursor), list).encode(env)
+    pub(crate) fn message<'a>(&self, nif: &NifState, env: Env<'a>, list: Term<'a>) -> Term<'a> {
+        (nif.from(env), microseconds(self.polled.cursor), list).encode(env)
     }
 
-    pub(crate) fn note_as_last(&self, hub: &Hub) {
-        hub.last.advance(self.name.get(), self.polled.cursor);
+    pub(crate) fn note_as_last(&self, nif: &NifState) {
+        nif.last.advance(self.name.get(), self.polled.cursor);
     }
 
     /// Runs `send`, unless the wait was cancelled, and ends the wait if it succeeds. An unsubscribe
@@ -75,24 +75,24 @@ impl Delivery {
 
 /// Runs `call`, and then sends the deliveries that it caused.
 #[inline]
-pub(crate) fn sending_what_fires<T>(hub: &Hub, env: Env<'_>, scheduler: Scheduler, call: impl FnOnce() -> T) -> T {
+pub(crate) fn sending_what_fires<T>(nif: &NifState, env: Env<'_>, scheduler: Scheduler, call: impl FnOnce() -> T) -> T {
     COLLECTED.set(Some(Vec::new()));
     let result = call();
     if let Some(deliveries) = COLLECTED.take().filter(|deliveries| !deliveries.is_empty()) {
-        send_all(hub, env, scheduler, deliveries);
+        send_all(nif, env, scheduler, deliveries);
     }
     result
 }
 
-fn send_all(hub: &Hub, env: Env<'_>, scheduler: Scheduler, deliveries: Vec<Delivery>) {
+fn send_all(nif: &NifState, env: Env<'_>, scheduler: Scheduler, deliveries: Vec<Delivery>) {
     let mut shared: Option<(Arc<Polled>, Term<'_>)> = None;
     scheduler.charge(env, deliveries.len() * WORK_PER_ITEM);
     for delivery in deliveries {
         if shared.as_ref().is_none_or(|shared| !Arc::ptr_eq(&shared.0, &delivery.polled)) {
-            delivery.note_as_last(hub);
+            delivery.note_as_last(nif);
             // Another process may have pushed something huge at the same moment.
             let work = work_to_decode(&delivery.polled);
-            let message = || delivery.message(hub, env, hub.list(env, &delivery.polled, work));
+            let message = || delivery.message(nif, env, nif.list(env, &delivery.polled, work));
             shared = scheduler.allows(work / 2).then(|| (Arc::clone(&delivery.polled), message()));
         }
         let sent = match (&delivery.subscriber.key, &shared) {
@@ -104,12 +104,12 @@ fn send_all(hub: &Hub, env: Env<'_>, scheduler: Scheduler, deliveries: Vec<Deliv
             _ => false,
         };
         if !sent {
-            hub.post(Job::Deliver(delivery));
+            nif.post(Job::Deliver(delivery));
         }
     }
 }
 
-impl Hub {
+impl NifState {
     pub(crate) fn wait(
         &self,
         env: Env<'_>,

@@ -1,11 +1,11 @@
 //! A process's persistent subscriptions: one reader, and a credit that bounds its mailbox.
 //!
-//! The postman sends until the credit is spent. A helper process then watches the mailbox, and
+//! The sender thread sends until the credit is spent. A helper process then watches the mailbox, and
 //! renews the credit when there is room. Meanwhile the subscriber falls behind in the shared log.
 
-use crate::chores::Chore;
-use crate::hub::Hub;
-use crate::postman::{Job, Postman};
+use crate::helper_queue::Task;
+use crate::nif_state::NifState;
+use crate::sender_thread::{Job, SenderThread};
 use crate::subscriber::Subscriber;
 use crate::terms::{self, failure, microseconds};
 use rustler::{Encoder, Env, NifResult, Term};
@@ -76,7 +76,7 @@ impl Wake for Subscriber {
 impl Subscriber {
     pub(crate) fn follow(
         self: &Arc<Self>,
-        hub: &Hub,
+        nif: &NifState,
         topic: Topic<'_>,
         since: Timestamp,
         label: Label,
@@ -84,7 +84,7 @@ impl Subscriber {
         let mut stream = self.stream.lock();
         if self.waits.lock().is_some() {
             let new =
-                || Stream { reader: hub.engine.reader(), labels: Default::default(), sends: 0, bytes: 0, foreign: 0 };
+                || Stream { reader: nif.engine.reader(), labels: Default::default(), sends: 0, bytes: 0, foreign: 0 };
             let stream = stream.get_or_insert_with(new);
             stream.labels.entry(stream.reader.subscribe(topic, since).map_err(failure)?).or_insert(label);
             self.wake_by_ref();
@@ -107,13 +107,13 @@ impl Subscriber {
     fn ask_for_credit(&self, stream: &Stream) {
         if stream.is_spent() {
             let check =
-                Chore::Check { key: self.key.clone(), sent: stream.sends.min(CREDIT_SENDS), foreign: stream.foreign };
-            let _ = self.jobs.send(Job::Chore(self.key.lane(), check));
+                Task::Check { key: self.key.clone(), sent: stream.sends.min(CREDIT_SENDS), foreign: stream.foreign };
+            let _ = self.jobs.send(Job::Task(self.key.lane(), check));
         }
     }
 
     /// Sends one batch. The lock is held throughout, which makes an unsubscribe final.
-    pub(crate) fn serve(self: &Arc<Self>, postman: &mut Postman) {
+    pub(crate) fn serve(self: &Arc<Self>, sender: &mut SenderThread) {
         self.posted.store(false, SeqCst);
         let mut stream = self.stream.lock();
         let Some(stream) = stream.as_mut().filter(|stream| !stream.is_spent()) else { return };
@@ -126,17 +126,17 @@ impl Subscriber {
                 Err(gap) => {
                     // A pattern's gap may name no channel.
                     if origin.pattern.is_none() {
-                        postman.hub.last.advance(name, gap.timestamp);
+                        sender.nif.last.advance(name, gap.timestamp);
                     }
-                    postman.send(&self.key, |env, _| terms::gap(env, label.encode(env, name.bytes), gap));
+                    sender.send(&self.key, |env, _| terms::gap(env, label.encode(env, name.bytes), gap));
                 }
                 Ok(run) => messages.extend(run),
             }
             let goes_on = runs.peek().is_some_and(|(next, run)| *next == origin && run.is_ok());
             if let (Some(last), false) = (messages.last().map(|last| last.timestamp), goes_on) {
-                postman.hub.last.advance(name, last);
+                sender.nif.last.advance(name, last);
                 stream.bytes += messages.iter().map(|message| message.data.len()).sum::<usize>();
-                postman.send(&self.key, |env, decoded| {
+                sender.send(&self.key, |env, decoded| {
                     (
                         label.encode(env, name.bytes),
                         microseconds(last),

@@ -1,9 +1,9 @@
 //! A process that subscribes. It is monitored once, from its first subscription until it exits.
 
-use crate::chores::{Chore, Lane};
-use crate::hub::{Hub, Scheduler};
+use crate::helper_queue::{Task, Lane};
+use crate::nif_state::{NifState, Scheduler};
 use crate::last::OwnedName;
-use crate::postman::Job;
+use crate::sender_thread::Job;
 use crate::stream::Stream;
 use crate::terms;
 use parking_lot::{Mutex, MutexGuard};
@@ -48,7 +48,7 @@ pub(crate) struct Subscriber {
     pub(crate) waits: Mutex<Option<Waits>>,
     /// Its persistent ones.
     pub(crate) stream: Mutex<Option<Stream>>,
-    /// The postman has a job to serve its stream.
+    /// The sender thread has a job to serve its stream.
     pub(crate) posted: AtomicBool,
     monitor: OnceLock<ResourceArc<Watch>>,
 }
@@ -79,7 +79,7 @@ impl Subscriber {
         }
     }
 
-    /// Leaves the cleaning up, which may be long, to the postman.
+    /// Leaves the cleaning up, which may be long, to the sender thread.
     pub(crate) fn report_down(self: &Arc<Self>) {
         let _ = self.jobs.send(Job::Down(Arc::clone(self)));
     }
@@ -101,7 +101,7 @@ impl Subscriber {
     }
 }
 
-impl Hub {
+impl NifState {
     pub(crate) fn find(&self, pid: Term<'_>) -> Option<Arc<Subscriber>> {
         self.subscribers.pin().get(&Key::new(pid)).cloned()
     }
@@ -124,7 +124,7 @@ impl Hub {
             return Arc::clone(taken.current);
         }
         match &new.key {
-            Key::Remote(_) => self.post(Job::Chore(Lane::Remote, Chore::Watch(new.key.clone()))),
+            Key::Remote(_) => self.post(Job::Task(Lane::Remote, Task::Watch(new.key.clone()))),
             Key::Local(pid) => {
                 let watch = new.monitor.get_or_init(|| ResourceArc::new(Watch(Arc::downgrade(&new))));
                 if env.monitor(watch, pid).is_none() {

@@ -1,4 +1,4 @@
-//! `INFO` and `CONFIG GET`: the figures that apply here, under Redis's names, and our own.
+//! `INFO` and `CONFIG GET`: the metrics that apply here, under Redis's names, and our own.
 
 use super::commands::{Arguments, Outcome};
 use super::{Dialect, encode, handshake, is};

@@ -14,7 +14,7 @@ pub(crate) trait Index {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Cursor {
+pub(crate) struct Position {
     /// Messages before this position.
     sequence: u64,
     /// The timestamp of the last of those, or 0.
@@ -23,13 +23,13 @@ pub(crate) struct Cursor {
     gap: Option<Gap>,
     /// The segment that the position is in, if that is known.
     current: Option<Lease>,
-    /// Segments that the cursor has left, kept for the runs that were taken from them.
+    /// Segments that the position has left, kept for the runs that were taken from them.
     passed: Vec<Lease>,
-    /// The id of the log that those are in, for a cursor that can outlast it. Otherwise 0.
+    /// The id of the log that those are in, for a position that can outlast it. Otherwise 0.
     log: u64,
 }
 
-/// What is at a cursor.
+/// What is at a position.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Next {
     Message(Timestamp),
@@ -40,7 +40,7 @@ pub(crate) enum Next {
     Closed,
 }
 
-/// Consecutive messages that a cursor has passed. Readable until it lets go of their segment.
+/// Consecutive messages that a position has passed. Readable until it lets go of their segment.
 #[derive(Clone)]
 pub(crate) struct Run {
     /// The segment's position in `passed`, or one beyond for `current`.
@@ -78,7 +78,7 @@ fn partition(mut range: Range<usize>, holds: impl Fn(usize) -> bool) -> usize {
     range.start
 }
 
-impl Cursor {
+impl Position {
     /// The position after `sequence` messages, the last at `previous`.
     pub(crate) fn at(sequence: u64, previous: Timestamp) -> Self {
         Self { sequence, previous, ..Self::default() }

@@ -1,8 +1,8 @@
 //! What only an Erlang process can do, queued here so that it outlives that process.
 
 use crate::atoms;
-use crate::hub::Hub;
-use crate::postman::Parcel;
+use crate::nif_state::NifState;
+use crate::sender_thread::OwnedMessage;
 use crate::subscriber::Key;
 use parking_lot::Mutex;
 use rustler::{Encoder, Env, LocalPid, NifUnitEnum, OwnedEnv, Term};
@@ -16,8 +16,8 @@ pub(crate) enum Lane {
     Remote,
 }
 
-pub(crate) enum Chore {
-    Send(Key, Parcel),
+pub(crate) enum Task {
+    Send(Key, OwnedMessage),
     Watch(Key),
     /// Wait until fewer than `sent` of our messages are in its mailbox.
     Check {
@@ -28,10 +28,10 @@ pub(crate) enum Chore {
     Log(log::Level, String),
 }
 
-impl Encoder for Chore {
+impl Encoder for Task {
     fn encode<'a>(&self, env: Env<'a>) -> Term<'a> {
         match self {
-            Self::Send(key, parcel) => (atoms::send(), key, parcel.copy(env)).encode(env),
+            Self::Send(key, message) => (atoms::send(), key, message.copy(env)).encode(env),
             Self::Watch(key) => (atoms::watch(), key).encode(env),
             Self::Check { key, sent, foreign } => (atoms::check(), key, sent, foreign).encode(env),
             Self::Log(level, line) => {
@@ -43,50 +43,50 @@ impl Encoder for Chore {
 }
 
 #[derive(Default)]
-pub(crate) struct Chores {
+pub(crate) struct HelperQueue {
     queue: Mutex<Queue>,
     first_helper: OnceLock<LocalPid>,
 }
 
 #[derive(Default)]
 struct Queue {
-    chores: VecDeque<Chore>,
+    tasks: VecDeque<Task>,
     /// How many have been struck off. The first in the queue has the next number.
     done: u64,
     helper: Option<LocalPid>,
     helper_is_idle: bool,
 }
 
-impl Chores {
+impl HelperQueue {
     pub(crate) fn attach(&self, helper: LocalPid) {
         self.first_helper.get_or_init(|| helper);
         self.queue.lock().helper = Some(helper);
     }
 
-    /// For the postman, whose `env` can send.
-    pub(crate) fn add(&self, chore: Chore, env: &mut OwnedEnv) {
+    /// For the sender thread, whose `env` can send.
+    pub(crate) fn add(&self, task: Task, env: &mut OwnedEnv) {
         let mut queue = self.queue.lock();
-        queue.chores.push_back(chore);
+        queue.tasks.push_back(task);
         if let (true, Some(helper)) = (std::mem::take(&mut queue.helper_is_idle), queue.helper) {
             // If it has died, the next one looks by itself.
-            let _ = env.send_and_clear(&helper, |_| atoms::chores());
+            let _ = env.send_and_clear(&helper, |_| atoms::tasks());
         }
     }
 
     pub(crate) fn next<'a>(&self, env: Env<'a>, done: u64) -> Option<Term<'a>> {
         let mut queue = self.queue.lock();
-        if done == queue.done + 1 && queue.chores.pop_front().is_some() {
+        if done == queue.done + 1 && queue.tasks.pop_front().is_some() {
             queue.done = done;
         }
-        queue.helper_is_idle = queue.chores.is_empty();
-        queue.chores.front().map(|chore| (queue.done + 1, chore).encode(env))
+        queue.helper_is_idle = queue.tasks.is_empty();
+        queue.tasks.front().map(|task| (queue.done + 1, task).encode(env))
     }
 }
 
-impl Hub {
+impl NifState {
     /// The pid that TinyMQ's deliveries begin with. It says nothing.
     pub(crate) fn from<'a>(&self, env: Env<'a>) -> Term<'a> {
-        self.chores(Lane::Local)
+        self.helper_queue(Lane::Local)
             .first_helper
             .get()
             .map_or_else(|| atoms::undefined().encode(env), |helper| helper.encode(env))

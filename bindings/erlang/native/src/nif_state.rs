@@ -1,8 +1,8 @@
 //! The running application's native state, and its pushes and polls.
 
-use crate::chores::{Chore, Chores, Lane};
+use crate::helper_queue::{Task, HelperQueue, Lane};
 use crate::last::Last;
-use crate::postman::{self, Job};
+use crate::sender_thread::{self, Job};
 use crate::stream::Label;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::{self, Decoded, Since, failure, heavy};
@@ -51,41 +51,41 @@ pub(crate) fn work_to_decode(polled: &Polled) -> usize {
         .sum()
 }
 
-pub(crate) struct Hub {
+pub(crate) struct NifState {
     pub(crate) engine: Engine,
     pub(crate) subscribers: papaya::HashMap<Key, Arc<Subscriber>, foldhash::fast::RandomState>,
     pub(crate) last: Last,
     pub(crate) servers: Mutex<Vec<(u16, Server)>>,
     pub(crate) jobs: mpsc::Sender<Job>,
-    lanes: [Chores; 2],
+    lanes: [HelperQueue; 2],
     /// Several, so that schedulers seldom want the same one.
     pub(crate) decoded: [Mutex<Decoded>; 8],
-    postman: Mutex<Option<JoinHandle<()>>>,
+    sender: Mutex<Option<JoinHandle<()>>>,
 }
 
-static HUB: ArcSwapOption<Hub> = ArcSwapOption::const_empty();
+static STATE: ArcSwapOption<NifState> = ArcSwapOption::const_empty();
 
-pub(crate) struct Running(Guard<Option<Arc<Hub>>>);
+pub(crate) struct Running(Guard<Option<Arc<NifState>>>);
 
 impl Deref for Running {
-    type Target = Hub;
+    type Target = NifState;
 
-    fn deref(&self) -> &Hub {
-        self.0.as_ref().expect("`Hub::get` checked")
+    fn deref(&self) -> &NifState {
+        self.0.as_ref().expect("`NifState::get` checked")
     }
 }
 
-impl Hub {
+impl NifState {
     #[inline]
     pub(crate) fn get() -> NifResult<Running> {
-        let hub = HUB.load();
-        if hub.is_some() { Ok(Running(hub)) } else { Err(Error::Term(Box::new(atoms::not_started()))) }
+        let nif = STATE.load();
+        if nif.is_some() { Ok(Running(nif)) } else { Err(Error::Term(Box::new(atoms::not_started()))) }
     }
 
     pub(crate) fn start(config: Config) -> NifResult<()> {
         Self::stop();
         let (jobs, inbox) = mpsc::channel();
-        let hub = Arc::new(Self {
+        let nif = Arc::new(Self {
             engine: Engine::new(config).map_err(failure)?,
             subscribers: papaya::HashMap::default(),
             last: Last::default(),
@@ -93,25 +93,25 @@ impl Hub {
             jobs,
             lanes: Default::default(),
             decoded: std::array::from_fn(|_| Decoded::new(2048).into()),
-            postman: Mutex::default(),
+            sender: Mutex::default(),
         });
-        let postman =
-            postman::spawn(Arc::clone(&hub), inbox).map_err(|error| Error::Term(Box::new(error.to_string())))?;
-        *hub.postman.lock() = Some(postman);
-        HUB.store(Some(hub));
+        let sender =
+            sender_thread::spawn(Arc::clone(&nif), inbox).map_err(|error| Error::Term(Box::new(error.to_string())))?;
+        *nif.sender.lock() = Some(sender);
+        STATE.store(Some(nif));
         Ok(())
     }
 
     pub(crate) fn stop() {
-        let Some(hub) = HUB.swap(None) else { return };
+        let Some(nif) = STATE.swap(None) else { return };
         // Calls in progress finish first, so that it is this thread that frees everything.
-        while Arc::strong_count(&hub) > 2 {
+        while Arc::strong_count(&nif) > 2 {
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
-        hub.servers.lock().clear();
-        hub.post(Job::Stop);
-        hub.postman.lock().take().map(JoinHandle::join);
-        hub.subscribers.pin().values().for_each(|subscriber| subscriber.end());
+        nif.servers.lock().clear();
+        nif.post(Job::Stop);
+        nif.sender.lock().take().map(JoinHandle::join);
+        nif.subscribers.pin().values().for_each(|subscriber| subscriber.end());
     }
 
     pub(crate) fn post(&self, job: Job) {
@@ -119,15 +119,15 @@ impl Hub {
         let _ = self.jobs.send(job);
     }
 
-    pub(crate) fn chores(&self, lane: Lane) -> &Chores {
+    pub(crate) fn helper_queue(&self, lane: Lane) -> &HelperQueue {
         &self.lanes[lane as usize]
     }
 
     pub(crate) fn attach(&self, lane: Lane, helper: LocalPid) {
-        self.chores(lane).attach(helper);
+        self.helper_queue(lane).attach(helper);
         for subscriber in self.subscribers.pin().values().filter(|subscriber| subscriber.key.lane() == lane) {
             if lane == Lane::Remote {
-                self.post(Job::Chore(lane, Chore::Watch(subscriber.key.clone())));
+                self.post(Job::Task(lane, Task::Watch(subscriber.key.clone())));
             }
             subscriber.ask_again();
         }

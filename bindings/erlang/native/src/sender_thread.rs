@@ -1,7 +1,7 @@
 //! The thread that sends whatever no NIF call does. No scheduler waits for it, and it cannot be killed.
 
-use crate::chores::{Chore, Lane};
-use crate::hub::{Hub, Scheduler};
+use crate::helper_queue::{Task, Lane};
+use crate::nif_state::{NifState, Scheduler};
 use crate::once::Delivery;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::Decoded;
@@ -17,25 +17,25 @@ pub(crate) enum Job {
     Serve(Arc<Subscriber>),
     Deliver(Delivery),
     Down(Arc<Subscriber>),
-    Chore(Lane, Chore),
+    Task(Lane, Task),
     Stop,
 }
 
-pub(crate) struct Postman {
-    pub(crate) hub: Arc<Hub>,
+pub(crate) struct SenderThread {
+    pub(crate) nif: Arc<NifState>,
     env: OwnedEnv,
     decoded: Decoded,
 }
 
-pub(crate) fn spawn(hub: Arc<Hub>, jobs: mpsc::Receiver<Job>) -> std::io::Result<JoinHandle<()>> {
+pub(crate) fn spawn(nif: Arc<NifState>, jobs: mpsc::Receiver<Job>) -> std::io::Result<JoinHandle<()>> {
     if log::set_logger(&LOGGER).is_ok() {
         log::set_max_level(log::LevelFilter::Info);
     }
-    let run = move || Postman { hub, env: OwnedEnv::new(), decoded: Decoded::new(1 << 15) }.run(&jobs);
-    thread::Builder::new().name("tmq-postman".into()).spawn(run)
+    let run = move || SenderThread { nif, env: OwnedEnv::new(), decoded: Decoded::new(1 << 15) }.run(&jobs);
+    thread::Builder::new().name("tmq-sender".into()).spawn(run)
 }
 
-impl Postman {
+impl SenderThread {
     fn run(mut self, jobs: &mpsc::Receiver<Job>) {
         let mut tidy_at = Instant::now() + TIDY_INTERVAL;
         loop {
@@ -48,37 +48,37 @@ impl Postman {
             match jobs.recv_timeout(tidy_at.saturating_duration_since(now)) {
                 Ok(Job::Serve(subscriber)) => subscriber.serve(&mut self),
                 Ok(Job::Deliver(delivery)) => self.deliver(&delivery),
-                Ok(Job::Down(subscriber)) => self.hub.remove(&subscriber),
-                Ok(Job::Chore(lane, chore)) => self.hub.chores(lane).add(chore, &mut self.env),
+                Ok(Job::Down(subscriber)) => self.nif.remove(&subscriber),
+                Ok(Job::Task(lane, task)) => self.nif.helper_queue(lane).add(task, &mut self.env),
                 Ok(Job::Stop) => return,
                 Err(_) => {}
             }
             // A pattern's deliveries add an entry for each channel.
-            self.hub.last.make_room(&self.hub.engine);
+            self.nif.last.make_room(&self.nif.engine);
         }
     }
 
     fn tidy(&mut self) {
         self.decoded.clear();
-        self.hub.decoded.iter().for_each(|decoded| decoded.lock().clear());
-        self.hub.last.forget_idle(&self.hub.engine);
+        self.nif.decoded.iter().for_each(|decoded| decoded.lock().clear());
+        self.nif.last.forget_idle(&self.nif.engine);
     }
 
     fn deliver(&mut self, delivery: &Delivery) {
-        let (hub, key) = (Arc::clone(&self.hub), &delivery.subscriber.key);
+        let (nif, key) = (Arc::clone(&self.nif), &delivery.subscriber.key);
         // Made before the subscriber's lock is taken, because a scheduler may want that lock.
-        let mut parcels = Vec::new();
+        let mut messages = Vec::new();
         if delivery.has_gap() {
-            parcels.push(Parcel::new(|env| delivery.gap(env).expect("it has one")));
+            messages.push(OwnedMessage::new(|env| delivery.gap(env).expect("it has one")));
         }
         if delivery.has_messages() {
-            parcels.push(Parcel::new(|env| {
-                delivery.message(&hub, env, self.decoded.list(env, delivery.polled.len(), delivery.polled.messages()))
+            messages.push(OwnedMessage::new(|env| {
+                delivery.message(&nif, env, self.decoded.list(env, delivery.polled.len(), delivery.polled.messages()))
             }));
         }
-        delivery.note_as_last(&hub);
+        delivery.note_as_last(&nif);
         delivery.complete(Scheduler::Dirty, || {
-            parcels.into_iter().for_each(|parcel| self.dispatch(key, parcel));
+            messages.into_iter().for_each(|message| self.dispatch(key, message));
             true
         });
     }
@@ -88,29 +88,29 @@ impl Postman {
             // If the process has gone, its monitor says so.
             Key::Local(pid) => _ = self.env.send_and_clear(pid, |env| make(env, &mut self.decoded)),
             Key::Remote(_) => {
-                let parcel = Parcel::new(|env| make(env, &mut self.decoded));
-                self.dispatch(to, parcel);
+                let message = OwnedMessage::new(|env| make(env, &mut self.decoded));
+                self.dispatch(to, message);
             }
         }
     }
 
-    fn dispatch(&mut self, to: &Key, Parcel { mut env, message }: Parcel) {
+    fn dispatch(&mut self, to: &Key, OwnedMessage { mut env, message }: OwnedMessage) {
         match to {
             Key::Local(pid) => _ = env.send_and_clear(pid, |env| message.load(env)),
             Key::Remote(_) => {
-                self.hub.chores(Lane::Remote).add(Chore::Send(to.clone(), Parcel { env, message }), &mut self.env)
+                self.nif.helper_queue(Lane::Remote).add(Task::Send(to.clone(), OwnedMessage { env, message }), &mut self.env)
             }
         }
     }
 }
 
 /// A message that is ready to be sent.
-pub(crate) struct Parcel {
+pub(crate) struct OwnedMessage {
     env: OwnedEnv,
     message: rustler::env::SavedTerm,
 }
 
-impl Parcel {
+impl OwnedMessage {
     fn new(make: impl for<'a> FnOnce(Env<'a>) -> Term<'a>) -> Self {
         let env = OwnedEnv::new();
         let message = env.run(|inside| env.save(make(inside)));
@@ -135,9 +135,9 @@ impl log::Log for Logger {
     fn log(&self, record: &log::Record<'_>) {
         let (mut paid_until, now) = (self.0.lock(), Instant::now());
         let next = paid_until.map_or(now, |paid| paid.max(now)) + Duration::from_millis(100);
-        if let (true, Ok(hub)) = (next <= now + Duration::from_secs(2), Hub::get()) {
+        if let (true, Ok(nif)) = (next <= now + Duration::from_secs(2), NifState::get()) {
             *paid_until = Some(next);
-            hub.post(Job::Chore(Lane::Local, Chore::Log(record.level(), record.args().to_string())));
+            nif.post(Job::Task(Lane::Local, Task::Log(record.level(), record.args().to_string())));
         }
     }
 
