@@ -67,6 +67,22 @@ fn a_silent_node_holds_nobody_up_and_reports_its_gap_when_it_is_back() {
 }
 
 #[test]
+fn a_connection_sends_further_batches_before_its_first_is_acknowledged() {
+    let redis = Redis::start();
+    let link = Relay::to(&[redis.address]);
+    let [near, far] = [link.address, redis.address].map(|address| node(address, ""));
+    let (mut subscriber, mut publisher) = (far.subscriber("a"), near.connect());
+    // A node acknowledges a publish when it has read it back.
+    link.set(Mode::HoldReply(b"batch 0"));
+    for batch in (0..8).map(|n| format!("batch {n}")) {
+        publisher.send(request(&["PUBLISH", "a", &batch]));
+        assert_same_bytes(subscriber.payload(), batch.as_bytes());
+    }
+    link.set(Mode::Pass);
+    assert_eq!([(); 8].map(|()| publisher.reply()), ["0"; 8]);
+}
+
+#[test]
 fn a_pipeline_of_many_batches_keeps_its_order_among_other_replies() {
     const COUNT: u64 = 20_000;
     let redis = Redis::start();

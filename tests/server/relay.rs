@@ -14,6 +14,8 @@ pub enum Mode {
     Silence,
     /// Requests pass, and the connection breaks when one with `needle` in it has.
     BreakAfter(&'static [u8]),
+    /// A reply with `needle` in it waits, with all that follows on its connection, until the mode changes.
+    HoldReply(&'static [u8]),
 }
 
 pub struct Relay {
@@ -24,9 +26,13 @@ pub struct Relay {
 fn carry(mut from: TcpStream, mut to: TcpStream, mode: &Mutex<Mode>, is_request: bool) {
     let (mut buffer, mut is_dead) = (vec![0; 1 << 16], false);
     while let Ok(len @ 1..) = from.read(&mut buffer) {
+        let has = |needle: &[u8]| buffer[..len].windows(needle.len()).any(|it| it == needle);
+        while !is_request && matches!(*mode.lock().unwrap(), Mode::HoldReply(needle) if has(needle)) {
+            thread::sleep(std::time::Duration::from_millis(1));
+        }
         let mode = *mode.lock().unwrap();
         is_dead |= mode == Mode::Silence;
-        let breaks = matches!(mode, Mode::BreakAfter(needle) if is_request && buffer[..len].windows(needle.len()).any(|it| it == needle));
+        let breaks = matches!(mode, Mode::BreakAfter(needle) if is_request && has(needle));
         if mode == Mode::Delay {
             thread::sleep(std::time::Duration::from_millis(50));
         }
