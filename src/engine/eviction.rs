@@ -58,7 +58,8 @@ impl Shared {
             // Each step pins for itself, which is nearly free inside this.
             let _guard = crossbeam_epoch::pin();
             let heaviest = self.history.heaviest(rank);
-            if has_chunks && heaviest.as_ref().is_none_or(|(_, heavy)| History::footprint(heavy) <= self.light.bytes()) {
+            if has_chunks && heaviest.as_ref().is_none_or(|(_, heavy)| History::footprint(heavy) <= self.light.bytes())
+            {
                 has_chunks = self.evict_chunk(latest, &self.counters.evicted);
                 continue;
             }

@@ -2,7 +2,7 @@
 
 use super::heavy::Heavy;
 use super::light::Leased;
-use super::log::{Position, Excerpt};
+use super::log::{Excerpt, Position};
 use super::{Gap, Message, Timestamp};
 use std::fmt;
 use std::sync::Arc;

@@ -5,7 +5,7 @@
 
 use super::channel::{Channel, Head};
 use super::heavy::Heavy;
-use super::log::{Position, Next};
+use super::log::{Next, Position};
 use super::polled::Piece;
 use super::shared::Shared;
 use super::sync::{Relaxed, SeqCst};

@@ -25,7 +25,7 @@ mod segment;
 mod shape;
 mod slot;
 
-pub(crate) use position::{Position, Excerpt, Index, Next, Run};
+pub(crate) use position::{Excerpt, Index, Next, Position, Run};
 pub(crate) use segment::{End, Lease, Segment, record_words};
 pub(crate) use shape::Growth;
 

@@ -5,7 +5,7 @@ use super::bell::Bell;
 use crate::engine::Timestamp;
 use crate::engine::heavy::Heavy;
 use crate::engine::inbox::Key;
-use crate::engine::log::{Position, Next};
+use crate::engine::log::{Next, Position};
 use crate::engine::roster::Seat;
 use crate::engine::shared::Shared;
 use crate::engine::sync::{AtomicU64, MODEL_CHECKING, Release};
@@ -78,7 +78,14 @@ pub(super) struct Sources {
 
 impl Sources {
     /// Follows a log from `position`. What is there already is in the queue when this returns.
-    pub(super) fn add(&mut self, shared: &Shared, heavy: Arc<Heavy>, owner: Key, position: Position, bell: Bell) -> usize {
+    pub(super) fn add(
+        &mut self,
+        shared: &Shared,
+        heavy: Arc<Heavy>,
+        owner: Key,
+        position: Position,
+        bell: Bell,
+    ) -> usize {
         let watcher = Arc::new(Watcher { bell, position: AtomicU64::new(position.sequence()) });
         let (seat, mut position) = (heavy.readers.join(&watcher), position.in_log(heavy.id));
         let next = position.peek(&shared.history.of(&heavy));

@@ -4,8 +4,8 @@
 //! side then calls its twin, which runs on a dirty scheduler.
 
 mod helper_queue;
-mod nif_state;
 mod last;
+mod nif_state;
 mod once;
 mod sender_thread;
 mod stream;

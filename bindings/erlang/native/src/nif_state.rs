@@ -1,6 +1,6 @@
 //! The running application's native state, and its pushes and polls.
 
-use crate::helper_queue::{Task, HelperQueue, Lane};
+use crate::helper_queue::{HelperQueue, Lane, Task};
 use crate::last::Last;
 use crate::sender_thread::{self, Job};
 use crate::stream::Label;

@@ -3,8 +3,8 @@
 //! The engine fires a waiter on the pushing thread. Inside a NIF call the delivery is collected, and
 //! sent before that call returns. Elsewhere, and whenever that cannot be done, the sender thread sends it.
 
-use crate::nif_state::{NifState, Scheduler, WORK_PER_ITEM, warn_of_gap, work_to_decode};
 use crate::last::OwnedName;
+use crate::nif_state::{NifState, Scheduler, WORK_PER_ITEM, warn_of_gap, work_to_decode};
 use crate::sender_thread::Job;
 use crate::subscriber::{Key, Subscriber};
 use crate::terms::{self, Since, failure, microseconds};

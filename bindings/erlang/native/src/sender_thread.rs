@@ -1,6 +1,6 @@
 //! The thread that sends whatever no NIF call does. No scheduler waits for it, and it cannot be killed.
 
-use crate::helper_queue::{Task, Lane};
+use crate::helper_queue::{Lane, Task};
 use crate::nif_state::{NifState, Scheduler};
 use crate::once::Delivery;
 use crate::subscriber::{Key, Subscriber};
@@ -97,9 +97,10 @@ impl SenderThread {
     fn dispatch(&mut self, to: &Key, OwnedMessage { mut env, message }: OwnedMessage) {
         match to {
             Key::Local(pid) => _ = env.send_and_clear(pid, |env| message.load(env)),
-            Key::Remote(_) => {
-                self.nif.helper_queue(Lane::Remote).add(Task::Send(to.clone(), OwnedMessage { env, message }), &mut self.env)
-            }
+            Key::Remote(_) => self
+                .nif
+                .helper_queue(Lane::Remote)
+                .add(Task::Send(to.clone(), OwnedMessage { env, message }), &mut self.env),
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A process that subscribes. It is monitored once, from its first subscription until it exits.
 
-use crate::helper_queue::{Task, Lane};
-use crate::nif_state::{NifState, Scheduler};
+use crate::helper_queue::{Lane, Task};
 use crate::last::OwnedName;
+use crate::nif_state::{NifState, Scheduler};
 use crate::sender_thread::Job;
 use crate::stream::Stream;
 use crate::terms;
