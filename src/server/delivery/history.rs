@@ -11,9 +11,6 @@ use super::topics::{Hold, Topics};
 use crate::{NOW, OLDEST, Reader, Result, Timestamp, Token, Topic};
 use std::rc::Rc;
 
-/// The first batch of a page is short, in case its messages are large.
-const FIRST_BATCH: usize = 16;
-
 /// Why a page ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum End {
@@ -111,12 +108,19 @@ impl History {
         goal: Timestamp,
     ) -> End {
         let mut end = End::Full;
-        while end == End::Full && page.len() < bytes {
+        while page.len() < bytes {
             let frames = page.frames().len();
-            let limit =
-                if frames == 0 { FIRST_BATCH.min(bytes) } else { 1 + frames * (bytes - page.len()) / page.len() };
+            let limit = match end {
+                // Batches at most double, because a few small messages say little about the next ones.
+                End::Full => 1 + frames.min(frames * (bytes - page.len()) / page.len().max(1)),
+                // A page with a gap cannot be dropped, so it takes only further gaps.
+                End::Gap if self.reader.resume_cursor().is_none() => 1,
+                _ => break,
+            };
             let Some(batch) = self.reader.recv_until(goal, limit) else {
-                (*position, end) = (Position::after(goal).max(*position), End::Goal);
+                if end == End::Full {
+                    (*position, end) = (Position::after(goal).max(*position), End::Goal);
+                }
                 break;
             };
             for_each_run(&batch, position, |_, _, run| {

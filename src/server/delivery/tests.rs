@@ -228,3 +228,19 @@ fn pages_that_were_made_after_a_gap_do_not_hide_it_from_others() {
         assert!(str::from_utf8(&world.received[key]).unwrap().contains("gap\n"), "client {key}");
     }
 }
+
+#[test]
+fn a_page_of_history_stays_small_when_large_messages_follow_small_ones_or_a_gap() {
+    for (small, large, has_gap) in [(40, 100, false), (0, 1000, true)] {
+        let engine = Engine::new(Config { max_memory: 16 << 20, ..Config::default() }).unwrap();
+        let mut world = World::new(engine, Limits { burst: 8 << 20, cache: 0, max_lag: None }, 0);
+        let start = world.engine.cursor();
+        (0..small).for_each(|_| _ = world.engine.push("a", "x").unwrap());
+        (0..large).for_each(|_| _ = world.engine.push("a", vec![b'x'; 20_000]).unwrap());
+        world.delivery.subscribe(0, &mut [(topic("a"), start)], Encoding::of(&LINES)).unwrap();
+        [1, 0].into_iter().for_each(|room| world.write(0, room));
+        assert_eq!(world.received[0], if has_gap { b"g" } else { b"a" });
+        let (own, frames) = (world.delivery.outbox_bytes(0), world.delivery.frame_memory(0));
+        assert!(own < 100 && frames < 512 << 10, "{own} in the outbox and {frames} in frames");
+    }
+}

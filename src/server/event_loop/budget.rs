@@ -107,22 +107,48 @@ impl EventLoop {
     fn make_room(&mut self) {
         // To somewhat below the limit, so that this is rare.
         let goal = self.share() - self.share() / 8;
-        self.delivery.release_memory(goal.saturating_sub(self.budget.held.input + self.budget.held.output));
+        self.release_frames(goal);
         if self.budget.used() <= self.share() - self.share() / 16 {
             return;
         }
-        let sizes = self.connections.iter().flat_map(|(key, connection)| {
-            let own = connection.held.input + connection.held.output + self.delivery.outbox_bytes(key);
-            [(self.delivery.frame_memory(key), key, true), (own, key, false)]
+        let mut own = self.heaviest_first(|key| {
+            let held = self.connections[key].held;
+            held.input + held.output + self.delivery.outbox_bytes(key)
         });
-        let mut sizes = Vec::from_iter(sizes.filter(|size| size.0 > 0));
-        sizes.sort_unstable_by_key(|size| Reverse(size.0));
-        for (_, key, is_frames) in sizes {
-            match self.connections.contains(key) && self.budget.used() > goal {
-                true if is_frames => self.delivery.drop_frames(key),
-                true if !self.delivery.drop_rest_of_frame(key) => self.shed(key),
-                _ => {}
-            }
+        // The last bytes of someone's frames can keep a large page. So all frames go before a connection is closed,
+        // except for the connections that hold too much by themselves.
+        let mut total: usize = own.iter().map(|&(bytes, _)| bytes).sum();
+        let is_excess = |&&(bytes, _): &&(usize, usize)| {
+            total -= bytes;
+            total + bytes > goal / 2
+        };
+        let modest = own.split_off(own.iter().take_while(is_excess).count());
+        let frames = self.heaviest_first(|key| self.delivery.frame_memory(key));
+        let mut first = Vec::from_iter(frames.into_iter().map(|(bytes, key)| (bytes, key, true)));
+        first.extend(own.into_iter().map(|(bytes, key)| (bytes, key, false)));
+        first.sort_by_key(|&(bytes, ..)| Reverse(bytes));
+        first.into_iter().for_each(|(_, key, is_frames)| self.take_from(key, is_frames, goal));
+        self.release_frames(goal);
+        modest.into_iter().for_each(|(_, key)| self.take_from(key, false, goal));
+    }
+
+    fn release_frames(&mut self, goal: usize) {
+        self.delivery.release_memory(goal.saturating_sub(self.budget.held.input + self.budget.held.output));
+    }
+
+    /// The size and the key of each connection that has a size.
+    fn heaviest_first(&self, size: impl Fn(usize) -> usize) -> Vec<(usize, usize)> {
+        let mut sizes = Vec::from_iter(self.connections.iter().map(|(key, _)| (size(key), key)).filter(|it| it.0 > 0));
+        sizes.sort_unstable_by_key(|&(bytes, _)| Reverse(bytes));
+        sizes
+    }
+
+    /// Takes a connection's frames, or else what is its own, unless the budget is down to `goal` already.
+    fn take_from(&mut self, key: usize, is_frames: bool, goal: usize) {
+        match self.connections.contains(key) && self.budget.used() > goal {
+            true if is_frames => self.delivery.drop_frames(key),
+            true if !self.delivery.drop_rest_of_frame(key) => self.shed(key),
+            _ => {}
         }
     }
 
